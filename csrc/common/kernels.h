@@ -1,0 +1,38 @@
+// The seam between the bindings, which see PyTorch, and the kernels, which do not.
+#pragma once
+
+#include <cstddef>
+
+#include "common/params.h"
+
+namespace fastcaps {
+
+// What the caller lends to the kernels for one call.
+class Context {
+ public:
+  // Uninitialised memory on the call's device, aligned to 64 bytes, that lasts until the call
+  // returns. Throws when there is none, so call it outside run().
+  virtual void* allocate(size_t bytes) = 0;
+
+  // CPU: the number of threads, and body(closure, worker) for each worker below `workers`.
+  virtual int threads() const = 0;
+  virtual void run(int workers, void (*body)(void*, int), void* closure) = 0;
+
+  // CUDA: the caller's cudaStream_t. Its device is current.
+  virtual void* stream() const = 0;
+
+ protected:
+  ~Context() = default;
+};
+
+// One implementation of every operator: an instruction set's, or CUDA's. Errors are exceptions.
+struct Kernels {
+  const char* name;
+  void (*route_forward)(const RouteParams&, Context&);
+  void (*route_backward)(const RouteParams&, Context&);
+  void (*squash)(const SquashParams&, Context&);
+  // Says in words how route_forward would run these sizes. It reads no tensor.
+  void (*describe)(const RouteParams&, char* text, size_t capacity);
+};
+
+}  // namespace fastcaps
