@@ -1,0 +1,240 @@
+"""The native operators as PyTorch sees them: fake kernels, and one backward formula for each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fastcaps import _native, reference
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Operands(NamedTuple):
+    """The tensors of a routing call, in the operators' order."""
+
+    u: Tensor
+    weight: Tensor | None
+    query: Tensor | None
+    bias: Tensor | None
+    prior: Tensor | None
+    mask: Tensor | None
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.u.shape[: -3 if self.weight is None else -2]
+
+    @property
+    def output_shape(self) -> torch.Size:
+        """J and D."""
+        return self.u.shape[-2:] if self.weight is None else self.weight.shape[-3:-1]
+
+
+class Rule(NamedTuple):
+    """How to route, in the operators' order. Without squash there is one pass, which gives s."""
+
+    passes: int
+    over_inputs: bool
+    leaky: bool
+    detach: bool
+    squash: bool
+    allow_tf32: bool = False
+
+
+def route_by_reference(operands: Operands, rule: Rule, **loop_options: Any) -> Any:
+    u, weight, query, bias, prior, mask = operands
+    options: dict[str, Any] = {
+        "prior": prior,
+        "mask": mask,
+        "softmax_over": "inputs" if rule.over_inputs else "outputs",
+        "leaky": rule.leaky,
+        "detach_agreement": rule.detach,
+    }
+    if not rule.squash:
+        return reference.routing_pass(u, weight, query, **options)
+    return reference.capsule_linear(
+        u, weight, iterations=rule.passes, bias=bias, **options, **loop_options
+    )
+
+
+def under_transform() -> bool:
+    """Whether forward-mode AD or torch.func is at work: the operators have no rules for them."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _differentiate(
+    function: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], grad: Tensor
+) -> Gradients:
+    """A backward that is itself differentiable, from the reference."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
+        # Aliases keep apart the gradients of inputs that depend on each other.
+        inputs = [x.view_as(x) if need else x for x, need in zip(inputs, needed, strict=True)]
+        out = function(*inputs).to(grad.dtype)
+        if not out.requires_grad:
+            return (None,) * len(inputs)
+        wanted = [x for x, need in zip(inputs, needed, strict=True) if need]
+        found = torch.autograd.grad(out, wanted, grad, create_graph=create_graph, allow_unused=True)
+    remaining = iter(found)
+    return tuple(next(remaining) if need else None for need in needed)
+
+
+def _sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """[..., J, D] and [..., J, K] to [J, D, K]."""
+    with torch.autocast(left.device.type, enabled=False):
+        return torch.bmm(left.flatten(0, -3).permute(1, 2, 0), right.flatten(0, -3).transpose(0, 1))
+
+
+def _route_gradients(ctx: Any, grad: Tensor) -> Gradients:
+    sums, norms, *tensors = ctx.saved_tensors
+    rule, needed = ctx.rule, ctx.needs_input_grad[:6]
+    if torch.is_grad_enabled() or under_transform():
+        return _differentiate(
+            lambda *inputs: route_by_reference(Operands(*inputs), rule), tensors, needed, grad
+        )
+    need_u, need_weight, need_query, need_bias, need_prior, _ = needed
+    need_query = need_query and not rule.detach
+    grad_u, grad_weight, grad_query, grad_prior, grad_s, queries, grad_keys = (
+        torch.ops.fastcaps.route_backward.default(
+            grad, sums, norms, *tensors, *rule,
+            need_u, need_weight, need_query, need_bias, need_prior,
+        )
+    )  # fmt: skip
+    _, weight, _, _, prior, _ = tensors
+    if need_weight and weight.dim() == 3:
+        grad_weight = _sum_of_outer_products(grad_s, sums)
+        if not rule.detach:
+            grad_weight += _sum_of_outer_products(queries, grad_keys)
+    return (
+        grad_u if need_u else None,
+        grad_weight.to(weight.dtype) if need_weight else None,
+        grad_query if need_query else None,
+        grad_s.flatten(0, -3).sum(0) if need_bias else None,
+        grad_prior.sum_to_size(prior.shape) if need_prior else None,
+        None,
+    )
+
+
+def _squash_gradients(ctx: Any, grad: Tensor) -> Gradients:
+    (x,) = ctx.saved_tensors
+    if torch.is_grad_enabled() or under_transform():
+        return _differentiate(reference.squash, (x, ctx.dim), (True, False), grad)
+    return torch.ops.fastcaps.squash_backward.default(grad, x, ctx.dim), None
+
+
+# The autograd that torch.library registers costs tens of microseconds a call, so it serves only the
+# compiler. Eager calls step over it, and use these Functions when they need a gradient.
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+class _Route(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *tensors, ctx.rule = arguments
+        with _below_autograd():
+            out, sums, norms = torch.ops.fastcaps.route.default(*tensors, *ctx.rule, True)
+        ctx.save_for_backward(sums, norms, *tensors)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        return *_route_gradients(ctx, grads[0]), None
+
+
+class _Squash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        _save_squash(ctx, (x, dim), None)
+        with _below_autograd():
+            return torch.ops.fastcaps.squash.default(x, dim)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        return _squash_gradients(ctx, grads[0])
+
+
+def route(operands: Operands, rule: Rule) -> Tensor:
+    """The fused loop, or one pass of it. The result is float32."""
+    needs_grad = False
+    if torch.is_grad_enabled():
+        for tensor in operands:
+            needs_grad = needs_grad or (tensor is not None and tensor.requires_grad)
+    if torch.compiler.is_compiling():
+        return torch.ops.fastcaps.route.default(*operands, *rule, needs_grad)[0]
+    if needs_grad:
+        return _Route.apply(*operands, rule)
+    with _below_autograd():
+        return torch.ops.fastcaps.route.default(*operands, *rule, False)[0]
+
+
+def squash(x: Tensor, dim: int) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.ops.fastcaps.squash.default(x, dim)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Squash.apply(x, dim)
+    with _below_autograd():
+        return torch.ops.fastcaps.squash.default(x, dim)
+
+
+def _save_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.rule = Rule(*inputs[6:12])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*output[1:], *inputs[:6])
+
+
+def _save_squash(ctx: Any, inputs: tuple[Tensor, int], output: Tensor | None) -> None:
+    x, ctx.dim = inputs
+    ctx.save_for_backward(x)
+
+
+def _floats(like: Tensor, wanted: bool, *shape: int) -> Tensor:
+    """Operators return an empty tensor in place of one that is not wanted."""
+    return like.new_empty(shape if wanted else (0,), dtype=torch.float32)
+
+
+def _fake_route(*arguments: Any) -> tuple[Tensor, ...]:
+    operands, rule, keep = Operands(*arguments[:6]), Rule(*arguments[6:12]), arguments[12]
+    u, weight, batch, (J, D) = *operands[:2], operands.batch_shape, operands.output_shape
+    routed_size = u.shape[-1] if weight is not None and weight.dim() == 3 else D
+    return (
+        _floats(u, True, *batch, J, D),
+        _floats(u, keep, *batch, rule.passes, J, routed_size),
+        _floats(u, keep and rule.over_inputs, *batch, rule.passes, J, 2),
+    )
+
+
+def _fake_route_backward(
+    _: Tensor, sums: Tensor, __: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    operands, rule = Operands(*arguments[:6]), Rule(*arguments[6:12])
+    need_u, need_weight, need_query, need_bias, need_prior = arguments[12:]
+    u, weight, batch, (J, D) = *operands[:2], operands.batch_shape, operands.output_shape
+    I = u.shape[len(batch)]
+    need_shared = need_weight and weight is not None and weight.dim() == 3
+    need_keys = need_shared and not rule.detach
+    return (
+        torch.empty_like(u) if need_u else _floats(u, False),
+        _floats(u, need_weight and not need_shared, I, J, D, u.shape[-1]),
+        _floats(u, need_query, *batch, J, D),
+        _floats(u, need_prior, *batch, I, J),
+        _floats(u, need_bias or need_shared, *batch, rule.passes, J, D),
+        _floats(u, need_keys, *batch, rule.passes, J, D),
+        _floats(u, need_keys, *sums.shape),
+    )
+
+
+if _native.module is not None:
+    torch.library.register_fake("fastcaps::route", _fake_route)
+    torch.library.register_fake("fastcaps::route_backward", _fake_route_backward)
+    torch.library.register_fake("fastcaps::squash", lambda x, dim: torch.empty_like(x))
+    torch.library.register_fake("fastcaps::squash_backward", lambda g, x, dim: torch.empty_like(x))
+    torch.library.register_autograd(
+        "fastcaps::route",
+        lambda ctx, grad, *_: _route_gradients(ctx, grad) + (None,) * 7,
+        setup_context=_save_route,
+    )
+    torch.library.register_autograd(
+        "fastcaps::squash", _squash_gradients, setup_context=_save_squash
+    )

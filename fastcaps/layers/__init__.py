@@ -1,0 +1,22 @@
+"""Capsule layers that behave like torch.nn's."""
+
+from fastcaps.layers.conv import (
+    ConvCapsules1d,
+    ConvCapsules2d,
+    ConvCapsules3d,
+    ConvTransposeCapsules2d,
+    ConvTransposeCapsules3d,
+)
+from fastcaps.layers.linear import CapsuleLinear
+from fastcaps.layers.primary import FlattenCapsules, PrimaryCapsules
+
+__all__ = [
+    "CapsuleLinear",
+    "ConvCapsules1d",
+    "ConvCapsules2d",
+    "ConvCapsules3d",
+    "ConvTransposeCapsules2d",
+    "ConvTransposeCapsules3d",
+    "FlattenCapsules",
+    "PrimaryCapsules",
+]

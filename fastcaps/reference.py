@@ -1,0 +1,122 @@
+"""Dynamic routing in plain PyTorch: the kernels' oracle, and the fallback where none can run.
+
+It follows Procedure 1 of Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules" (2017).
+Arguments are those of the public functions, which check them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def widen(x: Tensor) -> Tensor:
+    """Sums, softmax and squash run in at least float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def squash(x: Tensor, dim: int = -1) -> Tensor:
+    """Equation 1: keep the direction, and map the length n to n² / (1 + n²)."""
+    s = widen(x)
+    # Dividing by the peak keeps the norm in range. Both branches of each `where` get harmless
+    # inputs, because an unused branch's NaN would still reach the derivatives.
+    peak = s.detach().abs().amax(dim, keepdim=True)
+    is_zero = peak < torch.finfo(s.dtype).tiny
+    peak = torch.where(is_zero, 1.0, peak)
+    scaled = torch.where(is_zero, 1.0, s) / peak
+    norm = scaled.square().sum(dim, keepdim=True).sqrt()
+    is_long = peak * norm > 1
+    short = (torch.where(is_long, 1.0, peak) * norm).square()
+    long = (torch.where(is_long, peak, 1.0).reciprocal() / norm).square()
+    length = torch.where(is_long, 1 / (1 + long), short / (1 + short))
+    return (scaled * torch.where(is_zero, 0.0, length / norm)).to(x.dtype)
+
+
+def make_votes(u: Tensor, weight: Tensor | None, mask: Tensor | None) -> Tensor:
+    """Equation 2: û_ij = W_ij u_i. Without a weight, u holds the votes."""
+    if mask is not None:
+        u = torch.where(mask[..., None, None] if weight is None else mask[..., None], u, 0.0)
+    if weight is None:
+        return widen(u)
+    equation = "ijdk,...ik->...ijd" if weight.dim() == 4 else "jdk,...ik->...ijd"
+    return torch.einsum(equation, widen(weight), widen(u))
+
+
+def couple(b: Tensor, mask: Tensor | None, softmax_over: str, leaky: bool) -> Tensor:
+    """Equation 3: the couplings c_ij from the logits b_ij."""
+    if mask is not None:
+        b = torch.where(mask[..., None], b, -torch.inf)
+    if leaky:
+        return torch.nn.functional.pad(b, (0, 1)).softmax(-1)[..., :-1]
+    axis = -1 if softmax_over == "outputs" else -2
+    is_empty = (b == -torch.inf).all(axis, keepdim=True)
+    return torch.where(is_empty, 0.0, torch.where(is_empty, 0.0, b).softmax(axis))
+
+
+def starting_logits(votes: Tensor, prior: Tensor | None) -> Tensor:
+    b = torch.zeros_like(votes[..., 0])
+    return b if prior is None else b + prior
+
+
+def agreement(votes: Tensor, v: Tensor, detach: bool) -> Tensor:
+    a = (votes * v[..., None, :, :]).sum(-1)
+    return a.detach() if detach else a
+
+
+def weighted_sum(c: Tensor, votes: Tensor) -> Tensor:
+    return (c[..., None] * votes).sum(-3)
+
+
+def capsule_linear(
+    u: Tensor,
+    weight: Tensor | None,
+    *,
+    iterations: int = 3,
+    bias: Tensor | None = None,
+    prior: Tensor | None = None,
+    mask: Tensor | None = None,
+    softmax_over: str = "outputs",
+    leaky: bool = False,
+    detach_agreement: bool = False,
+    activation: Activation = squash,
+    return_couplings: bool = False,
+) -> Any:
+    """Procedure 1."""
+    votes = make_votes(u, weight, mask)
+    b = starting_logits(votes, prior)
+    couplings = []
+    for r in range(iterations):
+        c = couple(b, mask, softmax_over, leaky)
+        s = weighted_sum(c, votes)
+        v = activation(s if bias is None else s + bias)
+        if r < iterations - 1:
+            b = b + agreement(votes, v, detach_agreement)
+        couplings.append(c)
+    v = v.to(u.dtype)
+    return (v, torch.stack(couplings, -3)) if return_couplings else v
+
+
+def dynamic_routing(votes: Tensor, **options: Any) -> Any:
+    return capsule_linear(votes, None, **options)
+
+
+def routing_pass(
+    u: Tensor,
+    weight: Tensor | None,
+    query: Tensor | None = None,
+    *,
+    prior: Tensor | None = None,
+    mask: Tensor | None = None,
+    softmax_over: str = "outputs",
+    leaky: bool = False,
+    detach_agreement: bool = False,
+) -> Tensor:
+    """One pass: the s that the logits prior + û · query give."""
+    votes = make_votes(u, weight, mask)
+    b = starting_logits(votes, prior)
+    if query is not None:
+        b = b + agreement(votes, query, detach_agreement)
+    return weighted_sum(couple(b, mask, softmax_over, leaky), votes)
