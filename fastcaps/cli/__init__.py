@@ -1,0 +1,20 @@
+"""The `fastcaps` command: argument parsing and printing only."""
+
+import typer
+
+from fastcaps.cli import train
+from fastcaps.cli.common import errors_as_messages
+
+app = typer.Typer(
+    help="Capsule layers for PyTorch, with fused dynamic routing.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (train.train,):
+    app.command()(errors_as_messages(command))
+app.callback()(lambda: None)
+
+
+def main() -> None:
+    app(prog_name="fastcaps")

@@ -1,0 +1,76 @@
+"""What the commands share: the console, error messages and a few options."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1 and so on.", show_default="a GPU, if any")
+]
+DataOption = Annotated[
+    Path | None,
+    typer.Option(
+        help="A folder of IDX files, gzipped or not; or one of its files, if it has several sets.",
+        show_default="the run's own data, or MNIST, downloaded once",
+    ),
+]
+
+
+def make_console(**options: Any) -> Console:
+    """Paths and messages are printed as they are, never read as markup."""
+    return Console(markup=False, emoji=False, highlight=False, **options)
+
+
+def say(text: str, *, style: str | None = None, stderr: bool = False) -> None:
+    """Prints a line unwrapped, so that paths and commands in it can be copied."""
+    make_console(stderr=stderr).print(text, style=style, soft_wrap=True)
+
+
+def make_progress(*, shown: bool = True) -> Progress:
+    console = make_console(stderr=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not (shown and console.is_terminal),
+        auto_refresh=False,  # A drawing thread would disturb timings.
+    )
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cpu", *(["cuda"] if gpus else []), *gpus]
+    if name not in present:
+        raise ValueError(f"--device is {name!r}, and this PyTorch sees {', '.join(present)}")
+    return torch.device(name)
+
+
+def errors_as_messages(command: Callable[..., None]) -> Callable[..., None]:
+    """Bad input and unreadable files end a command with one line, not a traceback."""
+
+    @functools.wraps(command)
+    def guarded(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except (ValueError, OSError) as error:
+            say(f"error: {error}", style="red", stderr=True)
+            raise typer.Exit(1) from error
+
+    return guarded

@@ -1,0 +1,206 @@
+"""Whole networks: the paper's CapsNet, and a max-pooling ConvNet of like size to set beside it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastcaps import _checks
+from fastcaps.layers import CapsuleLinear, FlattenCapsules, PrimaryCapsules
+from fastcaps.losses import MarginLoss
+
+__all__ = ["CapsNet", "CapsNetOutput", "ConvNet", "Decoder", "capsnet_loss"]
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        _checks.positive_int(name, size)
+
+
+def _image_shape(channels: int, size: int | tuple[int, int], least: int) -> tuple[int, int, int]:
+    _checks.per_axis("image_size", size, 2, least)
+    sides = (size, size) if isinstance(size, int) else size
+    return channels, sides[0], sides[1]
+
+
+def _check_images(images: Tensor, shape: tuple[int, int, int]) -> None:
+    _checks.tensor("images", images)
+    if tuple(images.shape[1:]) != shape:
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"images must have shape [B, {expected}], got {list(images.shape)}")
+
+
+class Decoder(nn.Module):
+    """Redraws an image from one class's capsule, with the other capsules zeroed.
+
+    Shape:
+        - capsules: `[B, num_classes, class_dim]`
+        - labels: `[B]`, the class to keep; by default the longest capsule's
+        - output: `[B, *image_shape]`, between 0 and 1
+    """
+
+    def __init__(self, num_classes: int, class_dim: int, image_shape: tuple[int, int, int]) -> None:
+        super().__init__()
+        self.capsule_shape = (num_classes, class_dim)
+        self.layers = nn.Sequential(
+            nn.Linear(num_classes * class_dim, 512),
+            nn.ReLU(inplace=True),
+            nn.Linear(512, 1024),
+            nn.ReLU(inplace=True),
+            nn.Linear(1024, math.prod(image_shape)),
+            nn.Sigmoid(),
+            nn.Unflatten(1, image_shape),
+        )
+
+    def forward(self, capsules: Tensor, labels: Tensor | None = None) -> Tensor:
+        J, D = self.capsule_shape
+        if tuple(capsules.shape[1:]) != (J, D):
+            raise ValueError(f"capsules must have shape [B, {J}, {D}], got {list(capsules.shape)}")
+        if labels is None:
+            labels = torch.linalg.vector_norm(capsules, dim=-1).argmax(dim=-1)
+        elif labels.shape != capsules.shape[:1] or labels.is_floating_point():
+            raise ValueError(
+                f"labels must be class indices of shape [{capsules.shape[0]}], "
+                f"got {labels.dtype} of shape {list(labels.shape)}"
+            )
+        kept = F.one_hot(labels.long(), J).unsqueeze(-1)
+        return self.layers((capsules * kept).flatten(1))
+
+
+class CapsNetOutput(NamedTuple):
+    """What `CapsNet` returns. `reconstruction` is None for a net without a decoder."""
+
+    capsules: Tensor
+    lengths: Tensor
+    reconstruction: Tensor | None
+
+
+def capsnet_loss(
+    output: CapsNetOutput, images: Tensor, labels: Tensor, reconstruction_weight: float = 0.0005
+) -> Tensor:
+    """The paper's loss, in float32 or wider and averaged over the batch.
+
+    It is the margin loss plus a small multiple of the reconstruction's summed squared error.
+    """
+    dtype = torch.promote_types(output.lengths.dtype, torch.float32)
+    loss = MarginLoss()(output.lengths.to(dtype), labels)
+    if output.reconstruction is not None:
+        error = F.mse_loss(output.reconstruction.to(dtype), images.to(dtype), reduction="sum")
+        loss = loss + reconstruction_weight * error / images.shape[0]
+    return loss
+
+
+class CapsNet(nn.Module):
+    """The network of Sabour, Frosst and Hinton (2017); the defaults are theirs, for MNIST.
+
+    Its parts are the attributes `conv`, `primary`, `routing` and `decoder`. Each can be
+    called on its own or replaced.
+
+    Args:
+        image_size: one side of a square image, or `(height, width)`; at least 17.
+        in_channels: the images' channels.
+        num_classes: how many class capsules there are.
+        conv_channels: the first convolution's output channels.
+        primary_capsules: how many types of primary capsule there are at each position.
+        primary_dim: a primary capsule's size.
+        class_dim: a class capsule's size.
+        iterations: routing passes.
+        decoder: whether to reconstruct the images.
+
+    Shape:
+        - images: `[B, in_channels, height, width]`
+        - labels: `[B]`, the class to reconstruct from; by default the predicted one
+        - output: capsules `[B, num_classes, class_dim]`, their lengths `[B, num_classes]`, and
+          a reconstruction in the images' shape
+    """
+
+    def __init__(
+        self,
+        image_size: int | tuple[int, int] = 28,
+        in_channels: int = 1,
+        num_classes: int = 10,
+        *,
+        conv_channels: int = 256,
+        primary_capsules: int = 32,
+        primary_dim: int = 8,
+        class_dim: int = 16,
+        iterations: int = 3,
+        decoder: bool = True,
+    ) -> None:
+        super().__init__()
+        _check_sizes(
+            in_channels=in_channels,
+            num_classes=num_classes,
+            conv_channels=conv_channels,
+            primary_capsules=primary_capsules,
+            primary_dim=primary_dim,
+            class_dim=class_dim,
+        )
+        self.image_shape = _image_shape(in_channels, image_size, least=17)
+        positions = math.prod((side - 17) // 2 + 1 for side in self.image_shape[1:])
+
+        self.conv = nn.Conv2d(in_channels, conv_channels, 9)
+        self.primary = PrimaryCapsules(conv_channels, primary_capsules, primary_dim, 9, stride=2)
+        self.flatten = FlattenCapsules()
+        self.routing: nn.Module = CapsuleLinear(
+            primary_capsules * positions, num_classes, primary_dim, class_dim, iterations=iterations
+        )
+        self.decoder = Decoder(num_classes, class_dim, self.image_shape) if decoder else None
+        # Only the convolutions: the routing weight has four axes too, but they are no image's.
+        for convolution in (self.conv, self.primary):
+            convolution.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def encode(self, images: Tensor) -> Tensor:
+        """The class capsules alone, `[B, num_classes, class_dim]`."""
+        _check_images(images, self.image_shape)
+        return self.routing(self.flatten(self.primary(self.conv(images).relu_())))
+
+    def forward(self, images: Tensor, labels: Tensor | None = None) -> CapsNetOutput:
+        capsules = self.encode(images)
+        lengths = torch.linalg.vector_norm(capsules, dim=-1)
+        reconstruction = None if self.decoder is None else self.decoder(capsules, labels)
+        return CapsNetOutput(capsules, lengths, reconstruction)
+
+
+class ConvNet(nn.Module):
+    """Two convolutions, each max-pooled, and two linear layers.
+
+    With the defaults it has 6.8 million parameters, as `CapsNet` has without its decoder.
+
+    Shape:
+        - images: `[B, in_channels, height, width]`
+        - output: logits `[B, num_classes]`
+    """
+
+    def __init__(
+        self,
+        image_size: int | tuple[int, int] = 28,
+        in_channels: int = 1,
+        num_classes: int = 10,
+        *,
+        conv_channels: int = 256,
+    ) -> None:
+        super().__init__()
+        _check_sizes(in_channels=in_channels, num_classes=num_classes, conv_channels=conv_channels)
+        self.image_shape = _image_shape(in_channels, image_size, least=4)
+        positions = math.prod(side // 4 for side in self.image_shape[1:])
+        first_channels = math.ceil(conv_channels / 4)
+        self.layers = nn.Sequential(
+            nn.Conv2d(in_channels, first_channels, 5, padding=2),
+            nn.MaxPool2d(2),
+            nn.ReLU(),
+            nn.Conv2d(first_channels, conv_channels, 5, padding=2),
+            nn.MaxPool2d(2),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(conv_channels * positions, 2 * conv_channels),
+            nn.ReLU(),
+            nn.Linear(2 * conv_channels, num_classes),
+        )
+        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        _check_images(images, self.image_shape)
+        return self.layers(images)
