@@ -32,6 +32,14 @@ def _check_images(images: Tensor, shape: tuple[int, int, int]) -> None:
         raise ValueError(f"images must have shape [B, {expected}], got {list(images.shape)}")
 
 
+def _before_relu(layer: nn.Conv2d | nn.Linear) -> nn.Module:
+    """He's initialisation. With PyTorch's default, short capsules would reach the routing."""
+    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
 class Decoder(nn.Module):
     """Redraws an image from one class's capsule, with the other capsules zeroed.
 
@@ -141,12 +149,15 @@ class CapsNet(nn.Module):
         self.image_shape = _image_shape(in_channels, image_size, least=17)
         positions = math.prod((side - 17) // 2 + 1 for side in self.image_shape[1:])
 
-        self.conv = nn.Conv2d(in_channels, conv_channels, 9)
+        self.conv = _before_relu(nn.Conv2d(in_channels, conv_channels, 9))
         self.primary = PrimaryCapsules(conv_channels, primary_capsules, primary_dim, 9, stride=2)
         self.flatten = FlattenCapsules()
-        self.routing: nn.Module = CapsuleLinear(
+        routing = CapsuleLinear(
             primary_capsules * positions, num_classes, primary_dim, class_dim, iterations=iterations
         )
+        with torch.no_grad():
+            routing.weight /= 2  # Most classes are absent, so their capsules start short.
+        self.routing: nn.Module = routing
         self.decoder = Decoder(num_classes, class_dim, self.image_shape) if decoder else None
         # Only the convolutions: the routing weight has four axes too, but they are no image's.
         for convolution in (self.conv, self.primary):
@@ -188,14 +199,14 @@ class ConvNet(nn.Module):
         positions = math.prod(side // 4 for side in self.image_shape[1:])
         first_channels = math.ceil(conv_channels / 4)
         self.layers = nn.Sequential(
-            nn.Conv2d(in_channels, first_channels, 5, padding=2),
+            _before_relu(nn.Conv2d(in_channels, first_channels, 5, padding=2)),
             nn.MaxPool2d(2),
             nn.ReLU(),
-            nn.Conv2d(first_channels, conv_channels, 5, padding=2),
+            _before_relu(nn.Conv2d(first_channels, conv_channels, 5, padding=2)),
             nn.MaxPool2d(2),
             nn.ReLU(),
             nn.Flatten(),
-            nn.Linear(conv_channels * positions, 2 * conv_channels),
+            _before_relu(nn.Linear(conv_channels * positions, 2 * conv_channels)),
             nn.ReLU(),
             nn.Linear(2 * conv_channels, num_classes),
         )

@@ -88,7 +88,7 @@ def train(
         int | None, _recipe_option("Images a step, over all processes.", "batch_size", min=1)
     ] = None,
     learning_rate: Annotated[
-        float | None, _recipe_option("Adam's rate at its peak.", "learning_rate")
+        float | None, _recipe_option("Adam's peak rate; wide layers get less.", "learning_rate")
     ] = None,
     bfloat16: Annotated[
         bool | None, _recipe_option("Train under autocast to bfloat16.", "bfloat16")

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fastcaps.layers import CapsuleLinear
 from fastcaps.models import CapsNet, ConvNet
 
 ModelName = Literal["capsnet", "convnet"]
@@ -15,6 +16,7 @@ Net = CapsNet | ConvNet
 
 MAX_SHIFT = 2
 PRIMARY_DIM = 8
+FULL_RATE_FAN_IN = 64
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Recipe:
     epochs: int = 2
     steps: int | None = None
     batch_size: int = 64
-    learning_rate: float = 1e-3
+    learning_rate: float = 4e-3
     bfloat16: bool = False
     seed: int = 0
 
@@ -53,8 +55,20 @@ class Recipe:
             )
 
     def optimizer(self, net: Net) -> torch.optim.Adam:
+        """Adam, where each layer's group has its "share" of the learning rate.
+
+        Adam moves every weight about equally, so a layer that adds up more inputs needs smaller
+        steps. At one rate for all, the primary capsules saturate in the first few steps.
+        """
+        groups = []
+        for layer in net.modules():
+            if parameters := list(layer.parameters(recurse=False)):
+                is_routing = isinstance(layer, CapsuleLinear)
+                fan_in = parameters[0].shape[-1] if is_routing else parameters[0][0].numel()
+                share = math.sqrt(min(1, FULL_RATE_FAN_IN / fan_in))
+                groups.append({"params": parameters, "share": share})
         # The second moment's shorter memory suits runs of a few thousand steps.
-        return torch.optim.Adam(net.parameters(), self.learning_rate, (0.9, 0.99), fused=True)
+        return torch.optim.Adam(groups, self.learning_rate, (0.9, 0.99), fused=True)
 
     def steps_per_epoch(self, samples: int) -> int:
         return max(1, samples // self.batch_size)

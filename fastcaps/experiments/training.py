@@ -69,7 +69,7 @@ class Trainer:
         self.optimizer.zero_grad()
         (loss * team.size).backward()  # DistributedDataParallel averages, and these parts add.
         for group in self.optimizer.param_groups:
-            group["lr"] = recipe.learning_rate_at(self.step, self.total_steps)
+            group["lr"] = group["share"] * recipe.learning_rate_at(self.step, self.total_steps)
         self.optimizer.step()
         return loss.detach()
 
