@@ -75,6 +75,9 @@ def _examine(model: nn.Module, calls: Mapping[str, Call]) -> tuple[Report, dict[
         except Undecided as doubt:
             if doubt.resembles_routing or (call is not None and call.softmaxes > 1):
                 report.skipped.append(Skipped(name, class_name, str(doubt)))
+        except RuntimeError as error:
+            # PyTorch's way of refusing an exotic tensor, or of running out of memory.
+            report.skipped.append(Skipped(name, class_name, f"examining it failed ({error})"))
         else:
             report.converted.append(Converted(name, class_name, convention, difference))
             absorbed.update(id(child) for child in module.modules())

@@ -3,6 +3,7 @@
 import inspect
 import types
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from fastcaps.convert.convention import Convention, lookup
-from fastcaps.convert.sandbox import Undecided, has_hooks, own_class
+from fastcaps.convert.sandbox import Undecided, has_hooks, is_record, own_class
 
 # Pickled models name `restore` and the classes of a Recipe, so those must stay importable.
 FORMAT_VERSION = 1
@@ -30,7 +31,7 @@ class Recipe:
     def what_changed(self, layer: nn.Module) -> str | None:
         for path, cls in self.children:
             child = lookup(layer, path)
-            if type(child) is not cls or has_hooks(child):
+            if has_hooks(child) or type(child) is not cls:
                 return path
         for path, value in self.settings:
             if lookup(layer, path) != value:
@@ -83,7 +84,7 @@ def restore(version: int, cls: type[nn.Module]) -> FusedLayer:
             f"this converted layer was saved in format {version}, and this fastcaps reads up to "
             f"{FORMAT_VERSION}: upgrade fastcaps"
         )
-    return object.__new__(_fused_class(cls))
+    return object.__new__(_fused_class(cls))  # type: ignore[arg-type]
 
 
 def fuse(layer: nn.Module, convention: Convention, keywords: tuple[str, ...]) -> FusedLayer:
@@ -94,13 +95,7 @@ def fuse(layer: nn.Module, convention: Convention, keywords: tuple[str, ...]) ->
             raise Undecided(
                 f"`{path}` has hooks, which a fused layer would never call", resembles_routing=True
             )
-    settings = tuple(
-        (f"{path}.{name}".lstrip("."), getattr(part, name))
-        for path, part in layer.named_modules()
-        for name in sorted(set(dir(part)) - set(dir(nn.Module())))
-        if not name.startswith("__")
-        and isinstance(inspect.getattr_static(part, name, ...), _SETTING_TYPES)
-    )
+    settings = tuple(_settings(layer, convention.rule.passes))
     fused = restore(FORMAT_VERSION, own_class(layer))
     vars(fused).update(
         # This leaves out the code that layer.compile() has bound to the old object.
@@ -112,3 +107,18 @@ def fuse(layer: nn.Module, convention: Convention, keywords: tuple[str, ...]) ->
         _fastcaps_replaced=layer,
     )
     return fused
+
+
+def _settings(layer: nn.Module, passes: int) -> Iterator[tuple[str, Any]]:
+    """The plain values that the layer's code may depend on, by their dotted paths."""
+    inherited = {*dir(nn.Module()), "_fastcaps_recipe"}
+    for prefix, part in layer.named_modules():
+        for name in sorted(set(dir(part)) - inherited):
+            path, value = f"{prefix}.{name}".lstrip("."), inspect.getattr_static(part, name, ...)
+            if isinstance(value, _SETTING_TYPES) and not name.startswith("__"):
+                yield path, value
+            elif name in vars(part) and is_record(value):
+                # A shared configuration also holds values that change all through training.
+                for key, item in vars(value).items():
+                    if type(item) is bool or (type(item) is int and passes - 1 <= item <= passes):
+                        yield f"{path}.{key}", item

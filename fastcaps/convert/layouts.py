@@ -79,7 +79,7 @@ def _layouts(
     shape = tuple(a if a == b else -1 for a, b in zip(output.shape, pair_shape, strict=True))
     if shape.count(-1) != 1:
         return
-    memory_order = tuple(sorted(range(output.dim()), key=lambda axis: -output.stride(axis)))
+    memory_order = tuple(sorted(range(output.dim()), key=lambda axis: -output.stride()[axis]))
     for J, D in factor_pairs(output.numel() // _BATCH):
         for axes in namings(output.shape, {"B": _BATCH, "J": J, "D": D}):
             written = Output(shape, _any_batch(axes), memory_order, tuple(single_shape))

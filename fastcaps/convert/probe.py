@@ -1,13 +1,14 @@
 """A float64 copy of one module, to be run on values of our choosing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fastcaps.convert.sandbox import Undecided, WithoutCuda, isolated, random_state
+from fastcaps.convert.sandbox import Undecided, WithoutCuda, is_record, isolated, random_state
 from fastcaps.convert.trace import Call
 
 
@@ -53,17 +54,7 @@ class Probe:
         """The module's result, provided that computing it is all that the module does."""
         state, randomness = self._state(), random_state()
         given = x.clone()
-        try:
-            with WithoutCuda():
-                if self.keywords:
-                    output = self.module.forward(**{self.keywords[0]: given})
-                else:
-                    output = self.module.forward(given)
-        except Exception as error:
-            raise Undecided(
-                f"a float64 copy of it fails on a batch of {len(x)} "
-                f"({type(error).__name__}: {error})"
-            ) from error
+        output = self._forward(given)
         if not isinstance(output, Tensor):
             raise Undecided(f"it returns a {type(output).__name__}, not one tensor")
         if random_state() != randomness:
@@ -94,15 +85,48 @@ class Probe:
                 tensor.requires_grad_()
             output = self.run(x)
             used = self.gradients(output, x, torch.ones_like(output))
+        with _Reads() as reads:
+            self._forward(x)
+        for name, value in _attributes(self.module):
+            if id(value) in reads.ids and not any(value is self.tensors.get(n) for n in used):
+                # A mask or a counter may do nothing today, and something after a checkpoint loads.
+                raise Undecided(f"it reads `{name}` in a way that has no gradient")
         return sorted(filter(None, used), key=lambda name: -self.tensors[name].numel())
+
+    def _forward(self, x: Tensor) -> object:
+        try:
+            with WithoutCuda():
+                if self.keywords:
+                    return self.module.forward(**{self.keywords[0]: x})
+                return self.module.forward(x)
+        except Exception as error:
+            raise Undecided(
+                f"a float64 copy of it fails on a batch of {len(x)} "
+                f"({type(error).__name__}: {error})"
+            ) from error
 
     def _state(self) -> dict[str, tuple[Any, list[object]]]:
         """Each attribute's contents, kept alive so that no id is reused, and marks to compare."""
         state = {}
         for name, value in _attributes(self.module):
-            leaves = tree_leaves(value)
+            leaves = tree_leaves(vars(value) if is_record(value) else value)
             state[name] = leaves, [_mark(leaf) for leaf in leaves]
         return state
+
+
+class _Reads(TorchFunctionMode):
+    """Collects the ids of the tensors whose values are read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") not in ("__get__", "size", "dim", "new_zeros"):
+            self.ids.update(id(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        return func(*args, **(kwargs or {}))
 
 
 def _mark(value: object) -> object:

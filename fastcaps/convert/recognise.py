@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fastcaps.convert.axes import Axes
 from fastcaps.convert.convention import Convention
@@ -30,8 +31,10 @@ def recognise(module: nn.Module, call: Call) -> tuple[Convention, float]:
         raise Undecided("it is called with something other than one floating-point tensor")
     if call.output_shape is None:
         raise Undecided("it returns something other than one floating-point tensor")
-    tensor_sizes = [tensor.numel() for tensor in held_tensors(module).values()]
-    if not sizes_fit(call.input_shape, call.output_shape, tensor_sizes):
+    tensors = held_tensors(module).values()
+    if any(is_lazy(tensor) for tensor in tensors):
+        raise Undecided("its lazy parameters are not initialised yet")
+    if not sizes_fit(call.input_shape, call.output_shape, [t.numel() for t in tensors]):
         raise Undecided("the shapes of its input, weights and output fit no known layout")
     with float64_on_cpu(), torch.no_grad():
         probe = Probe(module, call)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from fastcaps.backends import use_backend
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_COPIED = (nn.Module, Tensor, torch.Generator, list, tuple, dict, set)
+_MODULE_STATE = ("_parameters", "_buffers", "_modules")
 
 
 class Undecided(Exception):
@@ -41,18 +41,33 @@ def isolated(
 ) -> nn.Module:
     """An unconverted deep copy, in which `replace` gives the stand-ins for tensors by their ids."""
     memo: dict[int, Any] = dict(replace or {})
-    for part in module.modules():
-        for name, value in vars(part).items():
-            if name in CALL_HOOKS and not hooks:
-                memo[id(value)] = OrderedDict()
-            elif not isinstance(value, _COPIED) and not callable(value):
-                # Loggers, locks and open files can't be copied.
-                memo[id(value)] = value
     with _CopyNonLeaves():
+        for part in module.modules():
+            for name, value in vars(part).items():
+                if name in CALL_HOOKS and not hooks:
+                    memo[id(value)] = OrderedDict()
+                elif name not in _MODULE_STATE and not _can_copy(value, module):
+                    memo[id(value)] = value
         duplicate = copy.deepcopy(module, memo)
     for part in duplicate.modules():
         part.__class__ = own_class(part)
     return duplicate
+
+
+def _can_copy(value: object, owner: nn.Module) -> bool:
+    """False for what holds a lock or an open file, as loggers do."""
+    if isinstance(value, Tensor | nn.Module | int | float | str | None):
+        return True
+    try:
+        copy.deepcopy(value, {id(part): part for part in owner.modules()})
+    except Exception:
+        return False
+    return True
+
+
+def is_record(value: object) -> bool:
+    """Whether `value` is a plain object with attributes, such as parsed arguments."""
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor)
 
 
 class _CopyNonLeaves(TorchFunctionMode):

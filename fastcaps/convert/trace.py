@@ -29,6 +29,8 @@ class Call:
 
 def is_foreign(module: nn.Module) -> bool:
     """Whether the module's forward is neither PyTorch's nor that of a layer of ours."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     package = str(own_class(module).forward.__module__).partition(".")[0]
     return package not in ("torch", "fastcaps")
 
