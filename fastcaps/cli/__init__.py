@@ -2,7 +2,7 @@
 
 import typer
 
-from fastcaps.cli import train
+from fastcaps.cli import bench, install, plot, train
 from fastcaps.cli.common import errors_as_messages
 
 app = typer.Typer(
@@ -11,9 +11,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train.train,):
+for command in (install.info, install.check, bench.bench, train.train, plot.plot):
     app.command()(errors_as_messages(command))
-app.callback()(lambda: None)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
+from rich import box
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -15,6 +16,7 @@ from rich.progress import (
     TextColumn,
     TimeRemainingColumn,
 )
+from rich.table import Table
 
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1 and so on.", show_default="a GPU, if any")
@@ -36,6 +38,20 @@ def make_console(**options: Any) -> Console:
 def say(text: str, *, style: str | None = None, stderr: bool = False) -> None:
     """Prints a line unwrapped, so that paths and commands in it can be copied."""
     make_console(stderr=stderr).print(text, style=style, soft_wrap=True)
+
+
+def print_facts(facts: dict[str, str]) -> None:
+    width = max(map(len, facts), default=0)
+    for name, fact in facts.items():
+        say(f"{name:{width}}  {fact}")
+
+
+def make_table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table.add_column(first, no_wrap=True)
+    for header in others:
+        table.add_column(header, justify="right", overflow="fold")
+    return table
 
 
 def make_progress(*, shown: bool = True) -> Progress:

@@ -21,15 +21,11 @@ EVALUATION_BATCH = 128
 
 @torch.no_grad()
 def class_scores(net: Net, images: Tensor) -> Tensor:
-    """Each class's probability: its capsule's length, or its share of a ConvNet's softmax."""
+    """Each class's capsule length, or a ConvNet's logits: the largest is the net's answer."""
+    batches = images.split(EVALUATION_BATCH)
     if isinstance(net, CapsNet):
-        return torch.linalg.vector_norm(net.encode(images), dim=-1)
-    return net(images).softmax(dim=-1)
-
-
-def count_correct(net: Net, images: Tensor, labels: Tensor) -> int:
-    scores = torch.cat([class_scores(net, batch) for batch in images.split(EVALUATION_BATCH)])
-    return int((scores.argmax(dim=-1) == labels).sum())
+        return torch.cat([net.encode(batch).norm(dim=-1) for batch in batches])
+    return torch.cat([net(batch) for batch in batches])
 
 
 class Trainer:
@@ -123,6 +119,7 @@ class Trainer:
         test, team = self.dataset.test, self.team
         correct = 0
         for index in team.share(torch.arange(len(test))).split(EVALUATION_BATCH):
-            correct += count_correct(self.net, *test.take(index, team.device))
+            images, labels = test.take(index, team.device)
+            correct += int((class_scores(self.net, images).argmax(dim=-1) == labels).sum())
             on_images(len(index) * team.size)
         return team.add_up(correct)[0] / len(test)

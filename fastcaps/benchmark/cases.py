@@ -1,0 +1,187 @@
+"""Everything that can be measured, by name: a fastcaps layer, its inputs, and its rivals."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastcaps import layers, ops
+from fastcaps.benchmark import baselines
+from fastcaps.benchmark.baselines import Spelling
+from fastcaps.benchmark.workloads import WORKLOADS, Shape
+from fastcaps.layers.routing import RoutingLayer
+from fastcaps.models import CapsNet
+
+# The layer, and its arguments by name. Each tensor among them has the batch as its first axis.
+Problem = tuple[nn.Module, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`build` takes a factor on the votes. `asides` are shown, and give no headline."""
+
+    name: str
+    description: str
+    samples: int
+    build: Callable[[float], Problem]
+    baselines: dict[str, Spelling]
+    asides: dict[str, Spelling]
+
+
+class _GivenVotes(RoutingLayer):
+    """`dynamic_routing`, holding its options as the other layers do."""
+
+    weight = None
+
+    def forward(self, u: Tensor, mask: Tensor | None = None, return_couplings: bool = False) -> Any:
+        return ops.dynamic_routing(u, **self._options(mask, None, return_couplings))
+
+
+class _Squash(nn.Module):
+    def forward(self, s: Tensor) -> Tensor:
+        return ops.squash(s)
+
+
+_RIVALS: dict[str, Spelling] = {"broadcast": baselines.broadcast, "matmul": baselines.matmul}
+
+
+def _soft_sign(s: Tensor) -> Tensor:
+    """The custom activation: length n becomes n / (1 + n)."""
+    return s / (1 + torch.linalg.vector_norm(s, dim=-1, keepdim=True))
+
+
+# What each option gives the layer's constructor. "mask" and "couplings" go to its call.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "bias": {"bias": True},
+    "prior": {"prior": True},
+    "mask": {},
+    "inputs": {"softmax_over": "inputs"},
+    "leaky": {"leaky": True},
+    "detach": {"detach_agreement": True},
+    "activation": {"activation": _soft_sign},
+    "couplings": {},
+}
+
+
+def _build_routing(shape: Shape, options: list[str], sharpness: float) -> Problem:
+    B, I, J, K, D = shape.B, shape.I, shape.J, shape.K, shape.D
+    chosen = {key: value for option in options for key, value in OPTIONS[option].items()}
+    # Gives the first pass an s of length 1, so that the agreements move the couplings.
+    scale = sharpness * (I if "inputs" in options else J) / math.sqrt(I * K * D)
+    layer: RoutingLayer
+    if shape.kind == "votes":
+        layer, u = _GivenVotes(I, J, K, D, shared=False, **chosen), torch.randn(B, I, J, D) * scale
+    else:
+        layer = layers.CapsuleLinear(I, J, K, D, shared=shape.kind == "shared", **chosen)
+        nn.init.normal_(layer.weight, std=scale)
+        u = torch.randn(B, I, K)
+    for parameter in layer.bias, layer.prior:
+        if parameter is not None:
+            nn.init.normal_(parameter, std=0.2)
+    arguments: dict[str, Any] = {"u": u}
+    if "mask" in options:  # Padded sequences, from half full to full.
+        arguments["mask"] = torch.arange(I) <= torch.randint(I // 2, I, (B, 1))
+    if "couplings" in options:
+        arguments["return_couplings"] = True
+    return layer, arguments
+
+
+def _routing_case(name: str) -> Case:
+    base, *options = name.split("+")
+    for option in options:
+        if option not in OPTIONS:
+            raise ValueError(f"{name} has no option {option!r}; there are {', '.join(OPTIONS)}")
+    if {"leaky", "inputs"} <= set(options):
+        raise ValueError(f"{name}: leaky needs the softmax over outputs")
+    shape = WORKLOADS.get(base) or Shape.parse(base)
+    asides: dict[str, Spelling] = {} if options else {"textbook": baselines.textbook}
+    if shape.kind == "shared":
+        asides["factored"] = baselines.factored
+    return Case(name, str(shape), shape.B, partial(_build_routing, shape, options), _RIVALS, asides)
+
+
+def _squash_case(name: str, *size: int) -> Case:
+    def build(sharpness: float) -> Problem:
+        return _Squash(), {"s": torch.randn(size) * (sharpness / math.sqrt(size[-1]))}
+
+    return Case(
+        name, f"squash on {list(size)}", size[0], build, {"norm": baselines.squash_alone}, {}
+    )
+
+
+def _conv_case(name: str, kind: type, size: tuple[int, ...], J: int, D: int, **window: Any) -> Case:
+    B, I, K = size[:3]
+
+    def build(sharpness: float) -> Problem:
+        layer = kind(I, J, K, D, **window)
+        with torch.no_grad():
+            layer.conv.weight *= sharpness
+        return layer, {"capsules": torch.randn(size) * (0.5 / math.sqrt(K))}
+
+    settings = "".join(f", {key}={value}" for key, value in window.items())
+    description = f"{kind.__name__}({I}, {J}, {K}, {D}{settings}) on {list(size)}"
+    rivals = {"broadcast": baselines.conv_broadcast, "matmul": baselines.conv_matmul}
+    return Case(name, description, B, build, dict(rivals), {})
+
+
+def capsnet_case(name: str, batch: int, **sizes: Any) -> Case:
+    """The whole net, with only its routing layer swapped. Training includes Adam's update."""
+
+    def build(_sharpness: float) -> Problem:
+        images, labels = torch.rand(batch, 1, 28, 28), torch.randint(10, (batch,))
+        return CapsNet(**sizes), {"images": images, "labels": labels}
+
+    asides: dict[str, Spelling] = {
+        "textbook": baselines.textbook,
+        "no routing": baselines.no_routing,
+    }
+    return Case(name, f"the whole CapsNet at batch {batch}", batch, build, _RIVALS, asides)
+
+
+_SAME = {"kernel_size": 3, "padding": 1}
+_UNSHARED = {**_SAME, "shared": False}
+_DOUBLE = {"kernel_size": 4, "stride": 2, "padding": 1}
+_LAYERS = [
+    _squash_case("squash", 128, 1152, 8),
+    _squash_case("squash-small", 16, 10, 16),
+    _conv_case("conv1d", layers.ConvCapsules1d, (32, 16, 8, 256), 16, 8, **_SAME),
+    _conv_case("conv1d-small", layers.ConvCapsules1d, (2, 4, 8, 32), 4, 8, **_SAME),
+    _conv_case("conv2d", layers.ConvCapsules2d, (8, 8, 16, 32, 32), 8, 16, **_SAME),
+    _conv_case("conv2d-small", layers.ConvCapsules2d, (2, 4, 8, 8, 8), 4, 8, **_SAME),
+    _conv_case("unshared2d", layers.ConvCapsules2d, (8, 8, 16, 32, 32), 8, 16, **_UNSHARED),
+    _conv_case("conv3d", layers.ConvCapsules3d, (2, 8, 8, 16, 16, 16), 8, 8, **_SAME),
+    _conv_case("conv3d-small", layers.ConvCapsules3d, (1, 4, 8, 4, 4, 4), 4, 8, **_SAME),
+    _conv_case("up2d", layers.ConvTransposeCapsules2d, (8, 8, 16, 16, 16), 8, 16, **_DOUBLE),
+    _conv_case("up2d-small", layers.ConvTransposeCapsules2d, (2, 4, 8, 4, 4), 4, 8, **_DOUBLE),
+    _conv_case("up3d", layers.ConvTransposeCapsules3d, (2, 8, 8, 8, 8, 8), 8, 8, **_DOUBLE),
+    _conv_case("up3d-small", layers.ConvTransposeCapsules3d, (1, 4, 8, 2, 2, 2), 4, 8, **_DOUBLE),
+]
+_FIXED = {case.name: case for case in [*_LAYERS, capsnet_case("capsnet", 128)]}
+
+GROUPS = {
+    "workloads": list(WORKLOADS),
+    "options": [
+        base + suffix
+        for base in ("mnist", "tiny")
+        for suffix in ["", *(f"+{option}" for option in OPTIONS)]
+    ],
+    "layers": [case.name for case in _LAYERS],
+}
+
+
+def find_cases(names: Iterable[str]) -> list[Case]:
+    """The cases for names such as `mnist`, `tiny+bias`, `votes:64,16,16,8` or a group's."""
+    cases = []
+    for name in dict.fromkeys(each for given in names for each in GROUPS.get(given, [given])):
+        if name in _FIXED:
+            cases.append(_FIXED[name])
+        elif ":" in name or name.split("+")[0] in WORKLOADS:
+            cases.append(_routing_case(name))
+        else:
+            known = ", ".join([*WORKLOADS, *_FIXED, *GROUPS])
+            raise ValueError(f"{name!r} is no case: expected dense:B,I,J,K,D or one of {known}")
+    return cases

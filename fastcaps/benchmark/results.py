@@ -1,0 +1,105 @@
+"""What a benchmark run found, and its JSON file."""
+
+import dataclasses
+import json
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+FORMAT = "fastcaps-benchmark"
+VERSION = 1
+
+Mode = Literal["inference", "training"]
+# A speed-up is over the fastest "baseline"; an "aside" is shown and never counted.
+Role = Literal["fastcaps", "baseline", "aside"]
+
+
+@dataclass
+class Measurement:
+    """One contender's figures. `seconds` holds each round's time for one call."""
+
+    name: str
+    role: Role
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int | None = None
+    output_error: float | None = None
+    gradient_error: float | None = None
+    failure: str | None = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        """Half the interquartile range, as a share of the median."""
+        low, _, high = statistics.quantiles(self.seconds, n=4, method="inclusive")
+        return (high - low) / 2 / self.median
+
+
+@dataclass
+class Comparison:
+    """All contenders on one case, in one mode, launched eagerly or from CUDA graphs."""
+
+    case: str
+    description: str
+    samples: int
+    mode: Mode
+    dtype: str
+    graphs: bool
+    measurements: list[Measurement]
+
+    def finished(self, role: Role) -> list[Measurement]:
+        return [each for each in self.measurements if each.role == role and each.seconds]
+
+    def fastest(self, role: Role) -> Measurement | None:
+        return min(self.finished(role), key=lambda each: each.median, default=None)
+
+    def least_bytes(self, role: Role) -> int | None:
+        peaks = (each.peak_bytes for each in self.finished(role))
+        return min((peak for peak in peaks if peak is not None), default=None)
+
+    @property
+    def speed_up(self) -> float | None:
+        ours, theirs = self.fastest("fastcaps"), self.fastest("baseline")
+        return theirs.median / ours.median if ours and theirs else None
+
+    @property
+    def setting(self) -> str:
+        return f"{self.mode}, {self.dtype}" + (", CUDA graphs" if self.graphs else "")
+
+
+@dataclass
+class Report:
+    """`environment` names the hardware, the versions and the run's settings."""
+
+    environment: dict[str, str]
+    comparisons: list[Comparison] = field(default_factory=list)
+
+    def by_setting(self) -> dict[str, list[Comparison]]:
+        groups: dict[str, list[Comparison]] = {}
+        for comparison in self.comparisons:
+            groups.setdefault(comparison.setting, []).append(comparison)
+        return groups
+
+    def save(self, path: Path) -> None:
+        stored = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        try:
+            stored = json.loads(path.read_bytes())
+            name, version = stored["format"], stored["version"]
+            if (name, version) == (FORMAT, VERSION):
+                for each in stored["comparisons"]:
+                    each["measurements"] = [Measurement(**one) for one in each["measurements"]]
+                return cls(stored["environment"], [Comparison(**c) for c in stored["comparisons"]])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is cut off or no result of `fastcaps bench`") from error
+        raise ValueError(
+            f"{path} has format {name} version {version}, "
+            f"and this release reads {FORMAT} version {VERSION}"
+        )
