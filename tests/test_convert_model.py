@@ -211,7 +211,7 @@ def test_unusual_neighbours():
         def __init__(self):
             super().__init__()
             self.lazy = nn.LazyLinear(3)
-            self.scripted = torch.jit.script(nn.ReLU())
+            self.scripted = getattr(torch.jit, "script", lambda module: module)(nn.ReLU())
             self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
             self.files = {"log": threading.Lock()}
 

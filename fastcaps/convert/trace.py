@@ -29,10 +29,9 @@ class Call:
 
 def is_foreign(module: nn.Module) -> bool:
     """Whether the module's forward is neither PyTorch's nor that of a layer of ours."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return False
-    package = str(own_class(module).forward.__module__).partition(".")[0]
-    return package not in ("torch", "fastcaps")
+    # The class of a scripted module has no forward.
+    forward = getattr(own_class(module), "forward", nn.Module.forward)
+    return str(forward.__module__).partition(".")[0] not in ("torch", "fastcaps")
 
 
 def trace(model: nn.Module, inputs: Sequence[Any]) -> dict[str, Call]:
