@@ -1,7 +1,9 @@
 """Capsule layers for PyTorch, with fused dynamic routing on CPU and CUDA."""
 
+from fastcaps import models
 from fastcaps._version import __version__
 from fastcaps.backends import use_backend
+from fastcaps.convert import convert
 from fastcaps.layers import (
     CapsuleLinear,
     ConvCapsules1d,
@@ -27,8 +29,10 @@ __all__ = [
     "PrimaryCapsules",
     "__version__",
     "capsule_linear",
+    "convert",
     "dynamic_routing",
     "explain",
+    "models",
     "routing_pass",
     "squash",
     "use_backend",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcaps._library import Operands
+from fastcaps._library import Operands, sizes
 
 MAX_ITERATIONS = 100
 MAX_COUNT = 2**31 - 1  # of samples, and of inputs
@@ -68,8 +68,7 @@ def activation(value: Any) -> None:
         raise TypeError(f"activation must be callable, got {value!r}")
 
 
-def _sizes(name: str, u: Tensor, weight: Tensor | None) -> tuple[int, int, int]:
-    """Checks the shapes of the votes' factors, and returns I, J and D."""
+def _shapes(name: str, u: Tensor, weight: Tensor | None) -> None:
     shape = u.shape
     if weight is None:
         if len(shape) < 3:
@@ -98,7 +97,6 @@ def _sizes(name: str, u: Tensor, weight: Tensor | None) -> tuple[int, int, int]:
         raise ValueError(
             f"{name} may hold at most {MAX_COUNT} samples and as many inputs, got {list(shape)}"
         )
-    return I, J, D
 
 
 def operands(name: str, given: Operands, autocast: bool) -> None:
@@ -107,21 +105,24 @@ def operands(name: str, given: Operands, autocast: bool) -> None:
     device = u.device
     if weight is not None:
         companion("weight", weight, (u.dtype,), device)
-    I, J, D = _sizes(name, u, weight)
+    _shapes(name, u, weight)
+    if query is None and bias is None and prior is None and mask is None:
+        return
+    batch, I, J, D = sizes(u, weight)
     dtypes = FLOATS if autocast else (u.dtype, torch.float32)
     if query is not None:
         companion("query", query, dtypes, device)
-        broadcasts("query", query, (*given.batch_shape, J, D), "[..., J, D]")
+        broadcasts("query", query, (*batch, J, D), "[..., J, D]")
     if bias is not None:
         companion("bias", bias, dtypes, device)
         if bias.shape != (J, D):
             raise ValueError(f"bias must have shape [J, D] = {[J, D]}, got {list(bias.shape)}")
     if prior is not None:
         companion("prior", prior, dtypes, device)
-        broadcasts("prior", prior, (*given.batch_shape, I, J), "[..., I, J]")
+        broadcasts("prior", prior, (*batch, I, J), "[..., I, J]")
     if mask is not None:
         companion("mask", mask, (torch.bool,), device)
-        broadcasts("mask", mask, (*given.batch_shape, I), "[..., I]")
+        broadcasts("mask", mask, (*batch, I), "[..., I]")
 
 
 def autocasts(x: Tensor) -> bool:

@@ -22,14 +22,12 @@ class Operands(NamedTuple):
     prior: Tensor | None
     mask: Tensor | None
 
-    @property
-    def batch_shape(self) -> torch.Size:
-        return self.u.shape[: -3 if self.weight is None else -2]
 
-    @property
-    def output_shape(self) -> torch.Size:
-        """J and D."""
-        return self.u.shape[-2:] if self.weight is None else self.weight.shape[-3:-1]
+def sizes(u: Tensor, weight: Tensor | None) -> tuple[torch.Size, int, int, int]:
+    """The batch axes, I, J and D."""
+    if weight is None:
+        return u.shape[:-3], u.shape[-3], u.shape[-2], u.shape[-1]
+    return u.shape[:-2], u.shape[-2], weight.shape[-3], weight.shape[-2]
 
 
 class Rule(NamedTuple):
@@ -195,8 +193,8 @@ def _floats(like: Tensor, wanted: bool, *shape: int) -> Tensor:
 
 
 def _fake_route(*arguments: Any) -> tuple[Tensor, ...]:
-    operands, rule, keep = Operands(*arguments[:6]), Rule(*arguments[6:12]), arguments[12]
-    u, weight, batch, (J, D) = *operands[:2], operands.batch_shape, operands.output_shape
+    u, weight, rule, keep = *arguments[:2], Rule(*arguments[6:12]), arguments[12]
+    batch, _, J, D = sizes(u, weight)
     routed_size = u.shape[-1] if weight is not None and weight.dim() == 3 else D
     return (
         _floats(u, True, *batch, J, D),
@@ -208,10 +206,9 @@ def _fake_route(*arguments: Any) -> tuple[Tensor, ...]:
 def _fake_route_backward(
     _: Tensor, sums: Tensor, __: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    operands, rule = Operands(*arguments[:6]), Rule(*arguments[6:12])
+    u, weight, rule = *arguments[:2], Rule(*arguments[6:12])
     need_u, need_weight, need_query, need_bias, need_prior = arguments[12:]
-    u, weight, batch, (J, D) = *operands[:2], operands.batch_shape, operands.output_shape
-    I = u.shape[len(batch)]
+    batch, I, J, D = sizes(u, weight)
     need_shared = need_weight and weight is not None and weight.dim() == 3
     need_keys = need_shared and not rule.detach
     return (

@@ -1,6 +1,7 @@
 """Loads the native module, or records why it is missing."""
 
 import importlib
+import os
 from typing import Any
 
 import torch  # noqa: F401  (the module links to PyTorch's libraries, so they must be loaded)
@@ -19,3 +20,6 @@ except ImportError as error:
         f"the kernels failed to load ({error}). "
         "Rebuild them with `pip install -e .` in the fastcaps checkout"
     )
+
+if module is not None and (name := os.environ.get("FASTCAPS_CPU")):
+    module.use_cpu_kernels(name)

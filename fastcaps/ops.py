@@ -125,13 +125,13 @@ def explain(u: Tensor, weight: Tensor | None = None, **options: Any) -> str:
     if reason := backends.why_reference(operands.u, o.return_couplings):
         return f"PyTorch reference, because {reason}."
     custom = o.activation is not squash
-    batch = operands.batch_shape
+    batch, I, J, D = _library.sizes(u, weight)
     with torch.cuda.device(u.device if u.is_cuda else -1):
         plan = _native.module.describe(
             u.is_cuda,
             "given" if weight is None else "dense" if weight.dim() == 4 else "shared",
             str(operands.u.dtype).removeprefix("torch."),
-            (max(batch.numel(), 1), u.shape[len(batch)], *operands.output_shape, u.shape[-1]),
+            (max(batch.numel(), 1), I, J, D, u.shape[-1]),
             1 if custom else rule.passes,
             rule.over_inputs,
         )
@@ -219,12 +219,14 @@ def _fused(operands: Operands, rule: Rule) -> Tensor:
     u, weight, query, bias, prior, mask = operands
     if query is None and u.dim() <= _MAX_BATCH_AXES + 2:
         return _library.route(operands, rule)
-    batch, (J, D) = operands.batch_shape, operands.output_shape
+    batch, I, J, D = _library.sizes(u, weight)
+    if query is not None and rule.detach:
+        query = query.detach()
     if query is not None and query.shape != (*batch, J, D):
         query = query.expand(*batch, J, D)
     if len(batch) <= _MAX_BATCH_AXES:
         return _library.route(Operands(u, weight, query, bias, prior, mask), rule)
-    I, last = u.shape[len(batch)], len(batch) - 1
+    last = len(batch) - 1
     flat = Operands(
         u.flatten(0, last),
         weight,

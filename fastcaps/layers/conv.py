@@ -79,7 +79,7 @@ class _ConvCapsules(RoutingLayer):
         self._reset(self.conv.weight, capsules_per_vote=window)
 
     def _voters(self, mask: Tensor) -> Tensor:
-        """[B, I, *space] to [B, *space', I]: a type votes where its window holds a present capsule."""
+        """[B, I, *space] to [B, *space', I]: a type votes if its window has a present capsule."""
         name = f"conv{'_transpose' if self.conv.transposed else ''}{self._axes}d"
         present = mask.flatten(0, -self._axes - 1).unsqueeze(1).float()
         ones = present.new_ones(1, 1, *self.conv.kernel_size)

@@ -1,0 +1,93 @@
+#include "bindings/tensors.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace fastcaps {
+namespace {
+
+// Faulting in a large new tensor one small page at a time can cost more than computing it.
+void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes < 2 * kHugePage || !tensor.is_cpu()) return;
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t first = (begin + kHugePage - 1) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), (begin + bytes - first) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
+
+// The stable ABI reduces PyTorch's own message to "API call failed".
+std::runtime_error out_of_memory(const Tensor& like, Sizes shape) {
+  return std::runtime_error(std::string("fastcaps: ") + (like.is_cpu() ? "CPU" : "CUDA") +
+                            " out of memory, allocating a tensor of shape " + to_text(shape));
+}
+
+int32_t dtype_code(ScalarType dtype) {
+  return torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+}
+
+}  // namespace
+
+std::string to_text(Sizes sizes) {
+  std::string text;
+  for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+DType float_dtype(const char* name, const Tensor& tensor) {
+  const ScalarType dtype = tensor.scalar_type();
+  if (dtype == ScalarType::BFloat16) return DType::kBFloat16;
+  if (dtype == ScalarType::Half) return DType::kFloat16;
+  STD_TORCH_CHECK(dtype == ScalarType::Float, name, " must be Float, BFloat16 or Half, got ",
+                  torch::headeronly::toString(dtype));
+  return DType::kFloat32;
+}
+
+void expect_like(const char* name, const Tensor& tensor, ScalarType dtype, const Tensor& first) {
+  STD_TORCH_CHECK(tensor.scalar_type() == dtype, name, " must be ",
+                  torch::headeronly::toString(dtype), ", got ",
+                  torch::headeronly::toString(tensor.scalar_type()));
+  STD_TORCH_CHECK(tensor.device() == first.device(), name, " must be on the input's device");
+}
+
+void expect_shape(const char* name, const Tensor& tensor, Sizes shape) {
+  STD_TORCH_CHECK(tensor.sizes().equals(shape), name, " must have shape ", to_text(shape), ", got ",
+                  to_text(tensor.sizes()));
+}
+
+Tensor allocate(const Tensor& like, Sizes shape, ScalarType dtype) {
+  int64_t strides[kMaxRank], stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    if (__builtin_mul_overflow(stride, std::max<int64_t>(shape[axis], 1), &stride)) {
+      throw out_of_memory(like, shape);
+    }
+  }
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(
+          shape.size(), shape.data(), strides, dtype_code(dtype),
+          like.is_cpu() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
+          like.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
+    throw out_of_memory(like, shape);
+  }
+  Tensor tensor(handle);
+  prefer_huge_pages(tensor);
+  return tensor;
+}
+
+Tensor allocate_like(const Tensor& like) {
+  try {
+    Tensor tensor = torch::stable::empty_like(like);
+    prefer_huge_pages(tensor);
+    return tensor;
+  } catch (const std::runtime_error&) {
+    throw out_of_memory(like, like.sizes());
+  }
+}
+
+}  // namespace fastcaps

@@ -1,0 +1,191 @@
+// What happens between sweeps, for a few outputs of one tile: the pieces' partial sums are added in
+// order, squash or its Jacobian is applied, and the next sweep's planes are written. A lane holds a
+// sample, repeated over the lanes that the sample spreads across.
+#pragma once
+
+#include "cpu/job.h"
+#include "cpu/products.h"
+#include "cpu/squash.h"
+
+namespace fastcaps::cpu::FASTCAPS_ISA {
+
+class Outputs {
+ public:
+  Outputs(const Job& job, const Tile& tile, Range outputs, const Worker& worker)
+      : job_(job),
+        p_(job.p),
+        tile_(tile),
+        worker_(worker),
+        first_(outputs.begin),
+        count_(outputs.size()),
+        size_(count_ * p_.D),
+        routed_at_(first_ * job.routed),
+        sums_(worker.capsules),
+        s_(sums_ + job.output_block * max(p_.D, job.routed)),
+        spare_(s_ + job.output_block * max(p_.D, job.routed)),
+        total_(tile.total + first_ * p_.D) {}
+
+  // Only a given query needs preparing.
+  void before_forward() const {
+    read(p_.query, p_.D, total_);
+    to_routed(total_, job_.key(tile_, 0) + routed_at_);
+  }
+
+  void after_forward(int pass) const {
+    p_.over_inputs ? merge_softmax(pass) : add_pieces();
+    if (p_.sums) write(p_.sums, job_.routed, sums_, pass);
+    make_s(s_);
+    if (p_.squash) squash_packed(s_, nullptr, s_, count_, p_.D);
+    if (pass == p_.passes - 1) return write(p_.out, p_.D, s_);
+    add_to_total(s_, pass == 0);
+    to_routed(total_, job_.key(tile_, 0) + routed_at_);
+  }
+
+  // Replays forward from its saved sums, then starts the last pass.
+  void before_backward() const {
+    p_.query ? read(p_.query, p_.D, total_) : fill(total_, size_, Vec{});
+    for (int pass = 0; pass < p_.passes; ++pass) {
+      const bool is_visited = pass >= job_.slots.first_pass;
+      if (p_.queries) write(p_.queries, p_.D, total_, pass);
+      if (is_visited && p_.has_query(pass)) to_routed(total_, job_.key(tile_, pass) + routed_at_);
+      if (!p_.squash) break;
+      Vec* s = is_visited ? saved_s(pass) : s_;
+      read(p_.sums, job_.routed, sums_, pass);
+      make_s(s);
+      if (pass == p_.passes - 1) break;
+      squash_packed(s, nullptr, s_, count_, p_.D);
+      add_to_total(s_, false);
+    }
+    fill(spare_, count_ * max(p_.D, job_.routed), Vec{});
+    for (int pass = 0; p_.grad_s && pass < job_.slots.first_pass; ++pass) {
+      write(p_.grad_s, p_.D, spare_, pass);
+    }
+    if (p_.grad_keys && !p_.query) write(p_.grad_keys, p_.K, spare_, 0);
+    read(p_.grad_out, p_.D, total_);
+    start_backward(p_.passes - 1);
+  }
+
+  // A pass's V is the sum of all earlier v, so its gradient adds to each of theirs.
+  void after_backward(int pass) const {
+    add_pieces();
+    if (p_.grad_keys) write(p_.grad_keys, p_.K, sums_, pass);
+    from_routed(sums_, s_);
+    add_to_total(s_, pass == p_.passes - 1);
+    if (pass > 0) return start_backward(pass - 1);
+    if (p_.grad_query) write(p_.grad_query, p_.D, total_);
+  }
+
+ private:
+  static constexpr int kNoPass = -1;
+
+  // These outputs in a tensor [B, J, size], or in one pass of a tensor [B, R, J, size].
+  Span span(const float* tensor, int64_t size, int pass) const {
+    return float_span(tensor, (max(pass, 0) * p_.J + first_) * size, count_ * size);
+  }
+  Rows rows(int64_t size, int pass) const {
+    return Job::sample_rows(tile_, (pass == kNoPass ? 1 : p_.passes) * p_.J * size);
+  }
+  void read(const float* tensor, int64_t size, Vec* to, int pass = kNoPass) const {
+    pack(span(tensor, size, pass), rows(size, pass), tile_.has_sample, to);
+  }
+  void write(float* tensor, int64_t size, const Vec* from, int pass = kNoPass) const {
+    unpack(span(tensor, size, pass), rows(size, pass), ~Flags{}, from);
+  }
+
+  Vec* saved_s(int pass) const {
+    return tile_.s + (job_.slots.coupling(pass) * p_.J + first_) * p_.D;
+  }
+
+  void add_to_total(const Vec* x, bool is_first) const {
+    for (int64_t k = 0; k < size_; ++k) total_[k] = is_first ? x[k] : total_[k] + x[k];
+  }
+
+  // Shared weights act here, not on each input: W_j^T takes an output's space to u's, and W_j back.
+  void project(const Vec* from, Vec* to, bool transposed) const {
+    const int64_t K = p_.K, D = p_.D;
+    if (p_.votes != Votes::kShared) return void(std::memcpy(to, from, size_ * sizeof(Vec)));
+    for (int64_t j = 0; j < count_; ++j) {
+      const float* weight = job_.weight + (first_ + j) * D * K;
+      transposed ? multiply({to + j * K, 1, 0}, {weight, 1, K}, from + j * D, K, 1, D)
+                 : multiply({to + j * D, 1, 0}, {weight, K, 1}, from + j * K, D, 1, K);
+    }
+  }
+  void to_routed(const Vec* from, Vec* to) const { project(from, to, true); }
+  void from_routed(const Vec* from, Vec* to) const { project(from, to, false); }
+
+  void make_s(Vec* s) const {
+    from_routed(sums_, s);
+    for (int64_t k = 0; p_.bias && k < size_; ++k) s[k] += p_.bias[first_ * p_.D + k];
+  }
+
+  void add_pieces() const {
+    const Vec* partials = tile_.partials + routed_at_;
+    const int64_t stride = job_.partial_size;
+    const int spread = job_.plan.spread;
+    Vec* sums = sums_;
+    sum_rows<1, 8>(
+        0, 0, count_ * job_.routed, job_.plan.pieces,
+        [=](int64_t, int64_t k, int64_t piece)
+            FASTCAPS_LAMBDA { return partials[piece * stride + k]; },
+        [=](int64_t, int64_t k, Vec sum) FASTCAPS_LAMBDA { sums[k] = sum_lanes(sum, spread); });
+  }
+
+  // Brings the pieces and lanes of a softmax over inputs to one maximum, and normalises.
+  void merge_softmax(int pass) const {
+    const int64_t size = job_.routed, stride = job_.partial_size, pieces = job_.plan.pieces;
+    const int spread = job_.plan.spread;
+    Vec* norms = worker_.logits;
+    for (int64_t j = 0; j < count_; ++j) {
+      const Vec *peaks = tile_.partials + job_.plan.columns + first_ + j, *masses = peaks + p_.J;
+      Vec peak = splat(kLowest), mass = {}, *sums = sums_ + j * size;
+      for (int64_t piece = 0; piece < pieces; ++piece) peak = max(peak, peaks[piece * stride]);
+      peak = max_lanes(peak, spread);
+      fill(sums, size, Vec{});
+      for (int64_t piece = 0; piece < pieces; ++piece) {
+        const Vec factor = exp_of_negative(peaks[piece * stride] - peak);
+        const Vec* partial = tile_.partials + piece * stride + routed_at_ + j * size;
+        mass += factor * masses[piece * stride];
+        for (int64_t d = 0; d < size; ++d) sums[d] += factor * partial[d];
+      }
+      const Vec z = reciprocal_or_zero(sum_lanes(mass, spread));
+      for (int64_t d = 0; d < size; ++d) sums[d] = sum_lanes(sums[d], spread) * z;
+      norms[2 * j] = peak;
+      norms[2 * j + 1] = z;
+    }
+    if (p_.norms) write(p_.norms, 2, norms, pass);
+  }
+
+  // From the gradient of this pass's v, which total_ holds, to the planes that its sweep reads.
+  void start_backward(int pass) const {
+    const Vec* grad_s = total_;
+    if (p_.squash) {
+      squash_packed(saved_s(pass), total_, spare_, count_, p_.D);
+      grad_s = spare_;
+    }
+    if (p_.grad_s) write(p_.grad_s, p_.D, grad_s, pass);
+    Vec* grad_sums = job_.grad_sums(tile_, pass) + routed_at_;
+    to_routed(grad_s, grad_sums);
+    if (!p_.over_inputs) return;
+
+    const int64_t J = p_.J, size = job_.routed;
+    Vec *saved = worker_.logits, *norms = tile_.norms + job_.slots.coupling(pass) * 3 * J + first_;
+    read(p_.norms, 2, saved, pass);
+    read(p_.sums, size, sums_, pass);
+    for (int64_t j = 0; j < count_; ++j) {
+      Vec mean = {};
+      for (int64_t d = j * size; d < (j + 1) * size; ++d) mean += sums_[d] * grad_sums[d];
+      norms[j] = saved[2 * j];
+      norms[J + j] = saved[2 * j + 1];
+      norms[2 * J + j] = mean;
+    }
+  }
+
+  const Job& job_;
+  const RouteParams& p_;
+  const Tile& tile_;
+  const Worker& worker_;
+  const int64_t first_, count_, size_, routed_at_;
+  Vec *const sums_, *const s_, *const spare_, *const total_;
+};
+
+}  // namespace fastcaps::cpu::FASTCAPS_ISA

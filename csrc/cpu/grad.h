@@ -1,0 +1,201 @@
+// The last phase of backward. The votes' gradient, the sum over passes of c gs + gb V, is formed a
+// block at a time from the stored coefficients, and goes straight into the gradients of u and W.
+#pragma once
+
+#include "cpu/votes.h"
+
+namespace fastcaps::cpu::FASTCAPS_ISA {
+
+// grad(n, column - columns.begin) for N steps of a tile.
+template <int N>
+FASTCAPS_INLINE void vote_gradient(const Job& job, const Tile& tile, int64_t step, Range columns,
+                                   Matrix<Vec> grad) {
+  const int64_t J = job.p.J, D = job.p.D, plane = job.plan.columns, stride = job.slots.count * J;
+  for (int64_t j = columns.begin / D, column = columns.begin; column < columns.end; ++j) {
+    const int64_t count = min(columns.end, (j + 1) * D) - column;
+    const Vec *coefficients = job.coefficients(tile, step, 0) + j, *planes = tile.planes + column;
+    const Matrix<Vec> to{&grad(0, column - columns.begin), grad.row_stride, grad.column_stride};
+    sum_rows<N, N == 1 ? 8 : 2>(
+        0, 0, count, job.slots.terms,
+        [=](int64_t n, int64_t d, int64_t slot) FASTCAPS_LAMBDA {
+          return coefficients[n * stride + slot * J] * planes[slot * plane + d];
+        },
+        [=](int64_t n, int64_t d, Vec sum) FASTCAPS_LAMBDA { to(n, d) = sum; });
+    column += count;
+  }
+}
+
+// With shared weights u is every output's vote, so its gradient also sums over the outputs.
+template <int N>
+void shared_input_gradient(const Job& job, const Tile& tile, int64_t step, Vec* grad) {
+  const int64_t K = job.p.K, stride = job.slots.count * job.p.J, depth = job.slots.terms * job.p.J;
+  fill(grad, N * K, Vec{});
+  for (int64_t first = 0; first < depth; first += 128) {
+    const Vec* coefficients = job.coefficients(tile, step, 0) + first;
+    const Vec* planes = tile.planes + first * K;
+    sum_rows<N, N == 1 ? 8 : 2>(
+        0, 0, K, min<int64_t>(128, depth - first),
+        [=](int64_t n, int64_t k, int64_t term)
+            FASTCAPS_LAMBDA { return coefficients[n * stride + term] * planes[term * K + k]; },
+        [=](int64_t n, int64_t k, Vec sum) FASTCAPS_LAMBDA { grad[n * K + k] += sum; });
+  }
+}
+
+inline void write_input_gradient(const Job& job, const Tile* tiles, int64_t tile_count,
+                                 int64_t step, Matrix<const Vec> grad) {
+  const RouteParams& p = job.p;
+  move_step(job, p.grad_u, &Tile::grad_u_offset, tiles, tile_count, step, p.weight ? 1 : p.J,
+            [&](const Span& span, const Rows& rows, Flags present, int64_t t, int64_t column) {
+              unpack(span, rows, present, &grad(t, column), grad.column_stride);
+            });
+}
+
+// For shared weights and given votes.
+template <int N>
+void input_gradient(const Job& job, const Tile* tiles, int64_t tile_count, int64_t step,
+                    const Worker& worker) {
+  const int64_t size = job.p.weight ? job.p.K : job.plan.columns;
+  for (int64_t t = 0; t < tile_count; ++t) {
+    Vec* grad = worker.votes + t * N * size;
+    job.p.weight ? shared_input_gradient<N>(job, tiles[t], step, grad)
+                 : vote_gradient<N>(job, tiles[t], step, {0, size}, {grad, size, 1});
+  }
+  for (int n = 0; n < N; ++n) {
+    write_input_gradient(job, tiles, tile_count, step + n, {worker.votes + n * size, N * size, 1});
+  }
+}
+
+inline void prior_gradient(const Job& job, const Tile& tile, int64_t step, const Worker& worker) {
+  const int64_t J = job.p.J;
+  Vec* sum = worker.logits;
+  fill(sum, J, Vec{});
+  for (int slot = job.slots.passes; slot < job.slots.count; ++slot) {
+    const Vec* gb = job.coefficients(tile, step, slot);
+    for (int64_t j = 0; j < J; ++j) sum[j] += gb[j];
+  }
+  const Rows samples = Job::sample_rows(tile, job.p.I * J);
+  unpack(float_span(job.p.grad_prior, 0, J), job.input_rows(tile, samples.offset, J, step),
+         job.present(tile, step), sum);
+}
+
+// du = W^T grad, and dW = grad u^T summed over the chunk's samples. For dW the lanes run along K,
+// so that it comes out in the weights' own layout.
+class DenseGradients {
+ public:
+  // The first chunk sets `grad_weight`, and later ones add to it.
+  DenseGradients(const Job& job, const Chunk& chunk, float* grad_weight, bool is_first,
+                 const Worker& worker)
+      : job_(job),
+        p_(job.p),
+        chunk_(chunk),
+        worker_(worker),
+        grad_weight_(grad_weight),
+        is_first_(is_first),
+        tiles_(chunk.size),
+        row_(ceil_div(p_.K, kLanes)),
+        samples_(min(tiles_ * kLanes, p_.B * job.plan.spread - chunk.first_tile * kLanes) /
+                 job.plan.spread) {}
+
+  // Leaves these columns' share of du in grad_u, [N][K][tiles].
+  template <int N>
+  void block(int64_t step, Range columns, Vec* grad_u) const {
+    const int64_t step_size = job_.column_block * tiles_, rows_size = tiles_ * kLanes * row_;
+    if (p_.grad_u.data) fill(grad_u, N * p_.K * tiles_, Vec{});
+    for (int n = 0; grad_weight_ && n < N; ++n) read_inputs(step + n, worker_.u + n * rows_size);
+    for (int64_t first = columns.begin; first < columns.end; first += job_.column_block) {
+      const Range part{first, min(columns.end, first + job_.column_block)};
+      for (int64_t t = 0; t < tiles_; ++t) {
+        vote_gradient<N>(job_, chunk_.tiles[t], step, part, {worker_.grad + t, step_size, tiles_});
+      }
+      for (int n = 0; n < N; ++n) {
+        const Vec* grad = worker_.grad + n * step_size;
+        if (p_.grad_u.data) add_to_inputs(step + n, part, grad, grad_u + n * p_.K * tiles_);
+        if (grad_weight_) add_to_weights(step + n, part, grad, worker_.u + n * rows_size);
+      }
+    }
+  }
+
+  void write_inputs(int64_t step, const Vec* grad_u) const {
+    for (int64_t t = 0; t < tiles_; ++t) {
+      write_input_gradient(job_, chunk_.tiles + t, 1, step, {grad_u + t, 0, tiles_});
+    }
+  }
+
+ private:
+  // One row of u for each lane of each tile; zeros for an absent one.
+  void read_inputs(int64_t step, Vec* to) const {
+    for (int64_t t = 0; t < tiles_; ++t) {
+      const Tile& tile = chunk_.tiles[t];
+      const Rows rows = job_.input_rows(tile, tile.u_offset, p_.u.stride_i, step);
+      const Flags present = job_.present(tile, step);
+      for (int lane = 0; lane < kLanes && tile.has_sample[lane]; ++lane, to += row_) {
+        present[lane]
+            ? read_row({p_.u.data, p_.u.dtype, rows.offset[lane], p_.u.stride_d, p_.K}, to)
+            : fill(to, row_, Vec{});
+      }
+    }
+  }
+
+  void add_to_inputs(int64_t step, Range columns, const Vec* grad, Vec* grad_u) const {
+    const int64_t K = p_.K;
+    if (job_.plan.spread == 1) {
+      const float* weight = job_.weight + (step * job_.plan.columns + columns.begin) * K;
+      return multiply<true>({grad_u, tiles_, 1}, {weight, 1, K}, grad, K, tiles_, columns.size());
+    }
+    with_lane_weights(
+        job_, *chunk_.tiles, step, columns, worker_, [&](int64_t first, int64_t count) {
+          const Vec *weights = worker_.weights, *from = grad + (first - columns.begin);
+          sum_rows<1, 8>(
+              0, 0, K, count,
+              [=](int64_t, int64_t k, int64_t c)
+                  FASTCAPS_LAMBDA { return weights[c * K + k] * from[c]; },
+              [=](int64_t, int64_t k, Vec sum) FASTCAPS_LAMBDA { grad_u[k] += sum; });
+        });
+  }
+
+  void add_to_weights(int64_t step, Range columns, const Vec* grad, const Vec* u) const {
+    using Narrow = float __attribute__((vector_size(kLanes == 16 ? 32 : 4 * kLanes)));
+    const int spread = job_.plan.spread;
+    for (int lane = 0; lane < spread && step * spread + lane < p_.I; ++lane) {
+      const Matrix<const float> a{reinterpret_cast<const float*>(grad) + lane, tiles_ * kLanes,
+                                  spread};
+      const float* rows = reinterpret_cast<const float*>(u + lane * row_);
+      float* to =
+          grad_weight_ + ((step * spread + lane) * job_.plan.columns + columns.begin) * p_.K;
+      p_.K <= 8 ? outer_products<Narrow>(to, a, rows, columns.size())
+                : outer_products<Vec>(to, a, rows, columns.size());
+    }
+  }
+
+  template <class V>
+  void outer_products(float* to, Matrix<const float> grad, const float* u, int64_t count) const {
+    constexpr int kWidth = sizeof(V) / 4;
+    const int64_t K = p_.K, vectors = ceil_div(K, kWidth), padded = vectors * kWidth;
+    const int64_t u_stride = job_.plan.spread * row_ * kLanes;
+    if (padded == K) {
+      const auto product = is_first_ ? multiply<V, false> : multiply<V, true>;
+      return product({to, K, kWidth}, grad, u, u_stride, count, vectors, samples_);
+    }
+    // Rows that end inside a vector are made apart, then closed up: each overwrites the padding of
+    // the one before.
+    float *wide = reinterpret_cast<float*>(worker_.weights), *closed = wide + count * padded;
+    multiply<V, false>({wide, padded, kWidth}, grad, u, u_stride, count, vectors, samples_);
+    for (int64_t c = 0; c < count; ++c) {
+      for (int64_t k = 0; k < K; k += kWidth) {
+        store(closed + c * K + k, load<V>(wide + c * padded + k));
+      }
+    }
+    if (is_first_) return void(std::memcpy(to, closed, count * K * sizeof(float)));
+    for (int64_t k = 0; k < count * K; ++k) to[k] += closed[k];
+  }
+
+  const Job& job_;
+  const RouteParams& p_;
+  const Chunk& chunk_;
+  const Worker& worker_;
+  float* const grad_weight_;
+  const bool is_first_;
+  const int64_t tiles_, row_, samples_;
+};
+
+}  // namespace fastcaps::cpu::FASTCAPS_ISA

@@ -1,0 +1,251 @@
+// Between tensors, in any dtype and strides, and arrays of vectors whose lanes are separate rows.
+#pragma once
+
+#include "cpu/vec.h"
+
+namespace fastcaps::cpu::FASTCAPS_ISA {
+
+// A dtype's bits, in the low end of each lane, to and from floats.
+struct Float32 {
+  using Word = uint32_t;
+  static FASTCAPS_INLINE Vec decode(Bits bits) { return (Vec)bits; }
+  static FASTCAPS_INLINE Bits encode(Vec x) { return (Bits)x; }
+};
+
+struct BFloat16 {
+  using Word = uint16_t;
+  static FASTCAPS_INLINE Vec decode(Bits bits) { return (Vec)(bits << 16); }
+  static FASTCAPS_INLINE Bits encode(Vec x) {
+    const Bits bits = (Bits)x;
+    return x == x ? (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16 : Bits{} + 0x7fc0u;
+  }
+};
+
+// No step makes a denormal float32, which the kernels flush to zero.
+struct Float16 {
+  using Word = uint16_t;
+  static FASTCAPS_INLINE Vec decode(Bits bits) {
+    const Flags size = (Flags)(bits & 0x7fffu);
+    const Flags normal = (size << 13) + (size >= 0x7c00 ? Flags{} + (224 << 23) : 112 << 23);
+    const Vec subnormal = __builtin_convertvector(size, Vec) * 0x1p-24f;
+    return (Vec)((size < 0x400 ? (Bits)subnormal : (Bits)normal) | (bits & 0x8000u) << 16);
+  }
+  static FASTCAPS_INLINE Bits encode(Vec x) {
+    const Vec size = abs(x);
+    const Bits bits = (Bits)size;
+    const Bits normal = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
+    const Bits subnormal = (Bits)(size + 0.5f) - (Bits)splat(0.5f);
+    const Bits special = size == size ? Bits{} + 0x7c00u : Bits{} + 0x7e00u;
+    const Bits finite = size < 0x1p-14f ? subnormal : normal;
+    return (size < 65536.0f ? finite : special) | ((Bits)x >> 16 & 0x8000u);
+  }
+};
+
+template <class Body>
+FASTCAPS_INLINE void with_format(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) return body(Float32{});
+  dtype == DType::kBFloat16 ? body(BFloat16{}) : body(Float16{});
+}
+
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Quad = uint32_t __attribute__((vector_size(16)));
+using ShortQuad = uint16_t __attribute__((vector_size(8)));
+
+FASTCAPS_INLINE Bits load_words(const uint32_t* from) { return load<Bits>(from); }
+FASTCAPS_INLINE Bits load_words(const uint16_t* from) {
+  return __builtin_convertvector(load<Shorts>(from), Bits);
+}
+FASTCAPS_INLINE void store_words(uint32_t* to, Bits bits) { store(to, bits); }
+FASTCAPS_INLINE void store_words(uint16_t* to, Bits bits) {
+  store(to, __builtin_convertvector(bits, Shorts));
+}
+
+FASTCAPS_INLINE Quad load_quad(const uint32_t* from) { return load<Quad>(from); }
+FASTCAPS_INLINE Quad load_quad(const uint16_t* from) {
+#if defined(__SSE4_1__)
+  return (Quad)_mm_cvtepu16_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#else
+  return __builtin_convertvector(load<ShortQuad>(from), Quad);
+#endif
+}
+FASTCAPS_INLINE void store_quad(uint32_t* to, Quad bits) { store(to, bits); }
+FASTCAPS_INLINE void store_quad(uint16_t* to, Quad bits) {
+  store(to, __builtin_convertvector(bits, ShortQuad));
+}
+
+// The vector whose lanes 4q to 4q + 3 are quad(q).
+template <class Source>
+FASTCAPS_INLINE Bits join_quads(Source quad) {
+#if defined(__AVX512F__) && FASTCAPS_LANES == 16
+  __m512 all = _mm512_maskz_broadcast_f32x4(0xffff, (__m128)quad(0));
+  all = _mm512_mask_broadcast_f32x4(all, 0x00f0, (__m128)quad(1));
+  all = _mm512_mask_broadcast_f32x4(all, 0x0f00, (__m128)quad(2));
+  return (Bits)_mm512_mask_broadcast_f32x4(all, 0xf000, (__m128)quad(3));
+#elif defined(__AVX__) && FASTCAPS_LANES == 8
+  return (Bits)_mm256_set_m128((__m128)quad(1), (__m128)quad(0));
+#else
+  Quad quads[kLanes / 4];
+  for (int q = 0; q < kLanes / 4; ++q) quads[q] = quad(q);
+  return load<Bits>(quads);
+#endif
+}
+
+// Within each quad, interleaves runs of kRun lanes from the low or the high halves of two vectors.
+template <int kRun, int kHalf>
+struct Interleave {
+  static constexpr int at(int lane) {
+    const int run = lane % 4 / kRun;
+    return run % 2 * kLanes + lane / 4 * 4 + 2 * kHalf + run / 2 + lane % kRun;
+  }
+};
+
+FASTCAPS_INLINE void transpose_quads(Bits (&r)[4]) {
+  const Bits a = shuffle<Interleave<1, 0>>(r[0], r[1]), b = shuffle<Interleave<1, 1>>(r[0], r[1]);
+  const Bits c = shuffle<Interleave<1, 0>>(r[2], r[3]), d = shuffle<Interleave<1, 1>>(r[2], r[3]);
+  r[0] = shuffle<Interleave<2, 0>>(a, c);
+  r[1] = shuffle<Interleave<2, 1>>(a, c);
+  r[2] = shuffle<Interleave<2, 0>>(b, d);
+  r[3] = shuffle<Interleave<2, 1>>(b, d);
+}
+
+// Where each lane's row starts in a tensor. A lane with no row of its own repeats another lane's
+// offset, so that all offsets can be read.
+struct Rows {
+  int64_t offset[kLanes];
+  uint32_t owners;  // a bit for each lane that may write its row
+
+  bool all_own() const { return owners == (1u << kLanes) - 1; }
+
+  bool adjacent() const {
+    bool result = true;
+    for (int lane = 1; lane < kLanes; ++lane) result &= offset[lane] == offset[0] + lane;
+    return result;
+  }
+};
+
+// Numbers `first`, `first + stride` and so on, `count` in all, of each row of a tensor.
+struct Span {
+  void* data;
+  DType dtype;
+  int64_t first, stride, count;
+};
+
+FASTCAPS_INLINE Span float_span(const float* data, int64_t first, int64_t count) {
+  return {const_cast<float*>(data), DType::kFloat32, first, 1, count};
+}
+
+// Calls take(k, vector) for each number k of the span, with the rows in its lanes.
+template <class Format, class Take>
+FASTCAPS_INLINE void read_columns(const Span& span, const Rows& rows, Take take) {
+  const auto* data = static_cast<const typename Format::Word*>(span.data) + span.first;
+  const int64_t count = span.count, stride = span.stride;
+  const Rows at = rows;
+  int64_t k = 0;
+  if (stride == 1) {
+    for (; k + 4 <= count; k += 4) {
+      Bits block[4];
+      FASTCAPS_UNROLL for (int r = 0; r < 4; ++r) {
+        block[r] = join_quads(
+            [&](int q) FASTCAPS_LAMBDA { return load_quad(data + k + at.offset[4 * q + r]); });
+      }
+      transpose_quads(block);
+      FASTCAPS_UNROLL for (int r = 0; r < 4; ++r) take(k + r, Format::decode(block[r]));
+    }
+  }
+  if (k < count && at.adjacent()) {
+    for (; k < count; ++k) take(k, Format::decode(load_words(data + at.offset[0] + k * stride)));
+  }
+  for (; k < count; ++k) {
+    Bits bits = {};
+    FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) bits[l] = data[at.offset[l] + k * stride];
+    take(k, Format::decode(bits));
+  }
+}
+
+// Lanes that are not `present` get 0, whatever the tensor holds.
+inline void pack(const Span& span, const Rows& rows, Flags present, Vec* to, int64_t stride = 1) {
+  with_format(span.dtype, [&](auto format) FASTCAPS_LAMBDA {
+    read_columns<decltype(format)>(
+        span, rows, [=](int64_t k, Vec x) FASTCAPS_LAMBDA { to[k * stride] = keep(present, x); });
+  });
+}
+
+template <class Format>
+FASTCAPS_INLINE void write_columns(const Span& span, const Rows& rows, Flags present,
+                                   const Vec* from, int64_t from_stride) {
+  using Word = typename Format::Word;
+  Word* data = static_cast<Word*>(span.data) + span.first;
+  const int64_t count = span.count, stride = span.stride;
+  const Rows at = rows;
+  const auto column = [=](int64_t k) FASTCAPS_LAMBDA {
+    return Format::encode(keep(present, from[k * from_stride]));
+  };
+  int64_t k = 0;
+  const auto write_quads = [&](uint32_t owners) FASTCAPS_LAMBDA {
+    for (; k + 4 <= count; k += 4) {
+      Bits block[4] = {column(k), column(k + 1), column(k + 2), column(k + 3)};
+      transpose_quads(block);
+      FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
+        const Bits& b = block[l % 4];
+        const int q = l / 4 * 4;
+        if (owners >> l & 1) {
+          store_quad(data + k + at.offset[l], Quad{b[q], b[q + 1], b[q + 2], b[q + 3]});
+        }
+      }
+    }
+  };
+  if (stride == 1) at.all_own() ? write_quads(~0u) : write_quads(at.owners);
+  if (k < count && at.all_own() && at.adjacent()) {
+    for (; k < count; ++k) store_words(data + at.offset[0] + k * stride, column(k));
+  }
+  for (; k < count; ++k) {
+    const Bits bits = column(k);
+    FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
+      if (at.owners >> l & 1) data[at.offset[l] + k * stride] = static_cast<Word>(bits[l]);
+    }
+  }
+}
+
+// Rows whose lanes are not `present` get 0.
+inline void unpack(const Span& span, const Rows& rows, Flags present, const Vec* from,
+                   int64_t stride = 1) {
+  with_format(span.dtype, [&](auto format) FASTCAPS_LAMBDA {
+    write_columns<decltype(format)>(span, rows, present, from, stride);
+  });
+}
+
+// One row laid along the lanes, with zeros up to a whole vector.
+inline void read_row(const Span& span, Vec* to) {
+  with_format(span.dtype, [&](auto format) FASTCAPS_LAMBDA {
+    using Word = typename decltype(format)::Word;
+    const Word* data = static_cast<const Word*>(span.data) + span.first;
+    const int64_t count = span.count, stride = span.stride;
+    int64_t k = 0;
+    for (; stride == 1 && k + kLanes <= count; k += kLanes) {
+      *to++ = format.decode(load_words(data + k));
+    }
+    for (; k < count; k += kLanes) {
+      Bits bits = {};
+      FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
+        if (k + l < count) bits[l] = data[(k + l) * stride];
+      }
+      *to++ = format.decode(bits);
+    }
+  });
+}
+
+// The reverse, for a span of stride 1.
+inline void write_row(const Span& span, const Vec* from) {
+  with_format(span.dtype, [&](auto format) FASTCAPS_LAMBDA {
+    using Word = typename decltype(format)::Word;
+    Word* data = static_cast<Word*>(span.data) + span.first;
+    int64_t left = span.count;
+    for (; left >= kLanes; left -= kLanes, data += kLanes)
+      store_words(data, format.encode(*from++));
+    if (left == 0) return;
+    const Bits bits = format.encode(*from);
+    for (int l = 0; l < left; ++l) data[l] = static_cast<Word>(bits[l]);
+  });
+}
+
+}  // namespace fastcaps::cpu::FASTCAPS_ISA

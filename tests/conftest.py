@@ -1,0 +1,90 @@
+"""The backends that the shared tests run on.
+
+`device` runs a test on each build of the kernels, `any_device` adds the reference, and
+`main_device` takes one of each kind, for tests that are slow or do not depend on the vector width.
+"""
+
+import contextlib
+import os
+
+import hypothesis
+import native
+import pytest
+import torch
+
+import fastcaps
+from fastcaps import _native
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("FASTCAPS_EXAMPLES", "60")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+KERNELS = ["16-lanes", "8-lanes", "4-lanes", "emulator", CUDA]
+INSTRUCTION_SETS = {"16-lanes": "avx512", "8-lanes": "avx2", "4-lanes": "baseline"}
+
+
+def cpu_kernels(width):
+    """The shipped build of this width if the processor runs it, else a portable build."""
+    if INSTRUCTION_SETS[width] in _native.module.cpu_kernels_supported():
+        return INSTRUCTION_SETS[width]
+    lanes = width.removesuffix("-lanes")
+    flags = [f"-DFASTCAPS_LANES={lanes}", f"-DFASTCAPS_ISA=portable{lanes}", "-Wno-psabi", "-O1"]
+    return native.build_kernels(width, [native.TESTS / "cpu_table.cpp"], flags)
+
+
+@contextlib.contextmanager
+def running_on(backend, loaded={}):  # noqa: B006
+    """Gives the device for tensors. Calls that the kernels cannot take fall back, as for users."""
+    if backend == "reference":
+        with fastcaps.use_backend("reference"):
+            yield torch.device("cpu")
+        return
+    if _native.module is None:
+        pytest.skip(_native.problem)
+    if backend == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        assert fastcaps.explain(torch.ones(1, 1, 1, device="cuda")).startswith("Fused")
+        yield torch.device("cuda")
+        return
+    if backend == "cpu":
+        loaded[backend] = _native.module.cpu_kernels_in_use()
+    elif backend == "emulator" and backend not in loaded:
+        import emulator
+
+        loaded[backend] = emulator.library()
+    elif backend not in loaded:
+        loaded[backend] = cpu_kernels(backend)
+    with native.using(loaded[backend]):
+        assert fastcaps.explain(torch.ones(1, 1, 1)).startswith("Fused")
+        yield torch.device("cpu")
+
+
+@pytest.fixture(params=KERNELS)
+def device(request):
+    with running_on(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=["reference", *KERNELS])
+def any_device(request):
+    with running_on(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=["reference", "cpu", "emulator", CUDA])
+def main_device(request):
+    with running_on(request.param) as device:
+        yield device
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

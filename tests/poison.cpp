@@ -1,0 +1,66 @@
+// Wraps a Kernels table so that scratch and results start as NaN: whatever a kernel reads before
+// writing, or forgets to write, shows in its results.
+#include <cstring>
+
+#include "common/kernels.h"
+
+namespace {
+
+using namespace fastcaps;
+
+const Kernels* inner;
+
+// All ones is a NaN in every float format.
+void* poison(void* data, size_t bytes) { return data ? std::memset(data, 0xff, bytes) : data; }
+
+size_t width(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+class Poisoned final : public Context {
+ public:
+  explicit Poisoned(Context& context) : context_(context) {}
+  void* allocate(size_t bytes) override { return poison(context_.allocate(bytes), bytes); }
+  int threads() const override { return context_.threads(); }
+  void run(int workers, void (*body)(void*, int), void* closure) override {
+    context_.run(workers, body, closure);
+  }
+  void* stream() const override { return context_.stream(); }
+
+ private:
+  Context& context_;
+};
+
+void route_forward(const RouteParams& p, Context& context) {
+  poison(p.out, 4 * p.B * p.J * p.D);
+  poison(p.sums, 4 * p.B * p.passes * p.J * p.routed_size());
+  poison(p.norms, 4 * p.B * p.passes * p.J * 2);
+  Poisoned poisoned(context);
+  inner->route_forward(p, poisoned);
+}
+
+void route_backward(const RouteParams& p, Context& context) {
+  poison(p.grad_u.data, width(p.u.dtype) * p.B * p.I * p.K * (p.weight ? 1 : p.J));
+  poison(p.grad_weight, 4 * p.I * p.J * p.D * p.K);
+  poison(p.grad_query, 4 * p.B * p.J * p.D);
+  poison(p.grad_prior, 4 * p.B * p.I * p.J);
+  poison(p.grad_s, 4 * p.B * p.passes * p.J * p.D);
+  poison(p.queries, 4 * p.B * p.passes * p.J * p.D);
+  poison(p.grad_keys, 4 * p.B * p.passes * p.J * p.K);
+  Poisoned poisoned(context);
+  inner->route_backward(p, poisoned);
+}
+
+void squash(const SquashParams& p, Context& context) {
+  poison(p.result, width(p.dtype) * p.outer * p.size * p.inner);
+  Poisoned poisoned(context);
+  inner->squash(p, poisoned);
+}
+
+Kernels wrapper;
+
+}  // namespace
+
+extern "C" const Kernels* fastcaps_poison(const Kernels* kernels) {
+  inner = kernels;
+  wrapper = {kernels->name, route_forward, route_backward, squash, kernels->describe};
+  return &wrapper;
+}
