@@ -33,7 +33,7 @@ def _check_images(images: Tensor, shape: tuple[int, int, int]) -> None:
 
 
 def _before_relu(layer: nn.Conv2d | nn.Linear) -> nn.Module:
-    """He's initialisation. With PyTorch's default, short capsules would reach the routing."""
+    """He's initialisation, which keeps the signal's scale where PyTorch's default shrinks it."""
     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
@@ -52,12 +52,16 @@ class Decoder(nn.Module):
     def __init__(self, num_classes: int, class_dim: int, image_shape: tuple[int, int, int]) -> None:
         super().__init__()
         self.capsule_shape = (num_classes, class_dim)
+        first = nn.Linear(num_classes * class_dim, 512)
+        nn.init.normal_(first.weight, std=class_dim**-0.5)  # It only ever sees one capsule.
+        last = nn.Linear(1024, math.prod(image_shape))
+        nn.init.constant_(last.bias, -2)  # Images of digits are mostly dark.
         self.layers = nn.Sequential(
-            nn.Linear(num_classes * class_dim, 512),
+            first,
             nn.ReLU(inplace=True),
-            nn.Linear(512, 1024),
+            _before_relu(nn.Linear(512, 1024)),
             nn.ReLU(inplace=True),
-            nn.Linear(1024, math.prod(image_shape)),
+            last,
             nn.Sigmoid(),
             nn.Unflatten(1, image_shape),
         )
