@@ -1,0 +1,132 @@
+"""Runs the unchanged CUDA kernels and their planner on the CPU, a fibre for each thread.
+
+`native.using(library())` sends CPU tensors to them. They see an H100, unless `device` says otherwise.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import re
+import subprocess
+from pathlib import Path
+
+import native
+
+HERE = Path(__file__).resolve().parent
+MACHINE = [
+    HERE / f"{name}.cpp" for name in ("blocks", "exports", "fibre", "runtime", "tensor_cores")
+]
+SOURCES = [*sorted((native.CSRC / "cuda").glob("*.cu")), *MACHINE]
+FLAGS = [
+    f"-iquote{HERE / 'include'}",  # ahead of csrc, so that its cuda/ptx.h is the one found
+    f"-I{HERE / 'include'}",
+    "-Wno-unknown-pragmas",
+    "-fno-strict-aliasing",
+    "-fno-semantic-interposition",
+    "-fcf-protection=none",  # shadow stacks cannot follow the fibres
+]
+
+
+@functools.cache
+def library():
+    return native.build_kernels("emulator", SOURCES, FLAGS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    capability: int
+    multiprocessors: int
+    shared_kib: int  # a block's most; from sm_80 on a multiprocessor has 1 KiB more
+    memory_mib: float
+
+
+GPUS = {
+    "T4": Gpu(75, 40, 64, 16 * 1024),
+    "A100": Gpu(80, 108, 163, 40 * 1024),
+    "RTX3090": Gpu(86, 82, 99, 24 * 1024),
+    "RTX4090": Gpu(89, 128, 99, 24 * 1024),
+    "H100": Gpu(90, 132, 227, 80 * 1024),
+    "B200": Gpu(100, 148, 227, 180 * 1024),
+    "RTX5090": Gpu(120, 170, 99, 32 * 1024),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    kernel: str  # with its template arguments, as in "finish<true>"
+    blocks: int
+    threads: int
+    shared_bytes: int
+    # Counted only while auditing.
+    shared_requests: int
+    shared_cycles: int
+    global_bytes: int
+    sector_bytes: int
+
+    @property
+    def family(self):
+        return self.kernel.partition("<")[0]
+
+
+def _integers(*values):
+    return (ctypes.c_int64 * len(values))(*map(int, values))
+
+
+def kernel_name(demangled):
+    """A kernel's short name, the same from nvcc as from the host compiler; None for other symbols."""
+    plain = re.sub(r"fastcaps::cuda::|\(anonymous namespace\)::| ", "", demangled)
+    match = re.fullmatch(r"(?:void)?(\w+)_kernel(<.*>)?\(\w*\)", plain)
+    return match and match[1] + (match[2] or "")
+
+
+@functools.cache
+def kernel_names():
+    """The library's kernels by their offset in it."""
+    symbols = subprocess.check_output(["nm", "-C", "--defined-only", library()._name], text=True)
+    rows = (line.split(maxsplit=2) for line in symbols.splitlines())
+    return {int(row[0], 16): name for row in rows if (name := kernel_name(row[2]))}
+
+
+def launches():
+    """What has been launched since `device` was entered."""
+    found = []
+    for index in range(library().emulator_launch_count()):
+        fields = _integers(*[0] * len(dataclasses.fields(Launch)))
+        library().emulator_launch(index, fields)
+        found.append(Launch(kernel_names()[fields[0]], *fields[1:]))
+    return found
+
+
+@contextlib.contextmanager
+def device(gpu=GPUS["H100"], *, compiled=None, reverse=False, audit=False, error=0, driver=13000):
+    """Emulates a GPU that runs code for the architecture `compiled`, by default its own.
+
+    `reverse` turns the order of blocks, warps and lanes round. `audit` counts bank conflicts and
+    sectors, slowly. `error` is what the CUDA runtime answers when asked to load a kernel.
+    """
+    shared = gpu.shared_kib * 1024
+    limits = (gpu.multiprocessors, shared, shared + 1024 * (gpu.capability >= 80))
+    settings = (gpu.capability, compiled or gpu.capability, *limits, gpu.memory_mib * 2**20)
+    library().emulator_configure(_integers(*settings, error, driver, reverse, True, audit))
+    try:
+        yield
+    finally:
+        library().emulator_configure(None)
+
+
+def plan(votes, sizes, *, dtype="float32", passes=3, over_inputs=False, backward=False):
+    """Records the launches for sizes (B, I, J, K, D) without running them; returns scratch bytes."""
+    kind = ["dense", "shared", "given"].index(votes)
+    element = ["float32", "bfloat16", "float16"].index(dtype)
+    dry_run = library().emulator_plan
+    dry_run.restype = ctypes.c_int64
+    scratch = dry_run(_integers(kind, *sizes, element, passes, over_inputs, backward))
+    assert scratch >= 0, f"a launch was refused for {votes} votes of sizes {sizes}"
+    return scratch
+
+
+def obstacle(index=0):
+    text = ctypes.create_string_buffer(512)
+    library().emulator_obstacle(index, text, ctypes.c_size_t(len(text)))
+    return text.value.decode()
