@@ -160,7 +160,7 @@ class CapsNet(nn.Module):
             primary_capsules * positions, num_classes, primary_dim, class_dim, iterations=iterations
         )
         with torch.no_grad():
-            routing.weight /= 2  # Most classes are absent, so their capsules start short.
+            routing.weight.div_(2)  # Most classes are absent, so their capsules start short.
         self.routing: nn.Module = routing
         self.decoder = Decoder(num_classes, class_dim, self.image_shape) if decoder else None
         # Only the convolutions: the routing weight has four axes too, but they are no image's.

@@ -78,13 +78,12 @@ def save_plots(report: Report, folder: Path) -> list[Path]:
     """Writes whichever of the two plots the report has figures for."""
     folder.mkdir(parents=True, exist_ok=True)
     facts = report.environment
-    threads = (
-        f", {facts['threads']} threads" if facts["processor"].startswith(facts["device"]) else ""
-    )
+    on_cpu = facts["processor"].startswith(facts["device"])
+    title = f"{facts['device']}, torch {facts['torch']}" + f", threads: {facts['threads']}" * on_cpu
     written = []
     for name, figure in ("speed-up.png", _speed_up(report)), ("memory.png", _memory(report)):
         if figure is not None:
-            figure.suptitle(f"{facts['device']}{threads}, torch {facts['torch']}", parse_math=False)
+            figure.suptitle(title, parse_math=False)
             figure.savefig(folder / name, dpi=130)
             written.append(folder / name)
     return written

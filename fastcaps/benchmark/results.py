@@ -85,7 +85,6 @@ class Report:
 
     def save(self, path: Path) -> None:
         stored = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 
     @classmethod

@@ -30,15 +30,16 @@ def time_interleaved(
     Each runs for about `seconds`: a quick one many times a round, and a slow one in only some of
     the rounds, evenly spread.
     """
+    times: dict[str, list[float]] = {}
     plans = []
     for name, step in steps.items():
         once = _time(step, 1, device)
+        times[name] = [once] if once > seconds else []  # Too dear to throw away.
         if (calls := int(seconds / ROUNDS / once)) > 1:
             once = _time(step, calls, device)  # One call's time is mostly cold caches.
         rounds = min(ROUNDS, max(FEWEST_ROUNDS, int(seconds / once)))
         plans.append((name, rounds, max(1, int(seconds / ROUNDS / once))))
 
-    times: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(ROUNDS):
         for name, rounds, calls in plans:
             if len(times[name]) < round((turn + 1) * rounds / ROUNDS):

@@ -27,8 +27,9 @@ _CASES_HELP = (
 def _measure(cases: list[Case], modes: list[Mode], settings: Settings, json: Path | None) -> Report:
     report = Report(describe_environment(settings))
     print_facts(report.environment)
-    if json:
-        report.save(json)  # A path that cannot be written fails now, not after the work.
+    if json:  # A path that cannot be written fails now, not after the work.
+        json.parent.mkdir(parents=True, exist_ok=True)
+        json.open("a").close()
     for done, (case, mode) in enumerate(itertools.product(cases, modes)):
         with make_progress() as progress:
             task = progress.add_task(case.name, total=len(cases) * len(modes), completed=done)

@@ -61,7 +61,9 @@ def print_summary(report: Report) -> None:
             ours, rival = each.fastest("fastcaps"), each.fastest("baseline")
             times = [_number(one.median * 1e3) if one else "failed" for one in (ours, rival)]
             ratio = each.speed_up
-            table.add_row(each.case, *times, rival and rival.name, f"{ratio:.2f}×" if ratio else "")
+            table.add_row(
+                each.case, *times, rival.name if rival else "", f"{ratio:.2f}×" if ratio else ""
+            )
             if ratio:
                 ratios[each.case] = ratio
         make_console().print(table)

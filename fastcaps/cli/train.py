@@ -6,9 +6,10 @@ import statistics
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 import typer
 
-from fastcaps.backends import use_backend
+from fastcaps.backends import use_backend, why_reference
 from fastcaps.cli.common import DataOption, DeviceOption, choose_device, make_progress, say
 from fastcaps.experiments import data as datasets
 from fastcaps.experiments.checkpoint import Checkpoint
@@ -21,7 +22,7 @@ LOG_EVERY = 100
 
 def _recipe_option(text: str, field: str, **limits: Any) -> Any:
     """Unset unless typed, so that --resume can tell a request from a default."""
-    default = str(getattr(Recipe, field))
+    default = getattr(Recipe, field) is not None and str(getattr(Recipe, field))
     return typer.Option(help=text, show_default=default, rich_help_panel="Recipe", **limits)
 
 
@@ -124,6 +125,8 @@ def train(
         run = Checkpoint.start(recipe, dataset)
 
     with join_team(chosen_device) as team, use_backend(backend):
+        if backend == "fused" and (reason := why_reference(torch.empty(0, device=team.device))):
+            raise ValueError(f"--backend fused cannot run: {reason}")
         trainer = Trainer(run, dataset, team)
         path = (resume or run.save_new(out)) if team.leads else None
         if path:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor, nn
@@ -52,14 +53,15 @@ def draw_couplings(couplings: Tensor) -> Figure:
     shown = strength.argsort(descending=True, stable=True)[:_SHOWN_INPUTS]
     shown = shown[choice[shown].argsort(stable=True)]
 
+    scale = Normalize(float(c[:, shown].min()), float(c.max()))
     figure = Figure(figsize=(1.4 + 2.6 * R, 5.2), layout="constrained")
     grid = figure.subplots(2, R, squeeze=False, sharex=True, sharey="row", height_ratios=[3, 1])
     for r, (above, below) in enumerate(grid.T):
         image = above.imshow(
-            c[r, shown], aspect="auto", interpolation="nearest", vmin=0, vmax=float(c.max())
+            c[r, shown].numpy(), aspect="auto", interpolation="nearest", norm=scale
         )
-        above.set(title=f"pass {r + 1}\nlargest coupling {c[r].max():.2f}", yticks=[])
-        below.bar(range(J), c[r].sum(0) / c[r].sum())
+        above.set(title=f"pass {r + 1}\nlargest coupling {c[r].max():.3f}", yticks=[])
+        below.bar(range(J), (c[r].sum(0) / c[r].sum()).tolist())
         below.axhline(1 / J, color="black", linewidth=0.8, linestyle=":")
         below.set(xlabel="output capsule", xlim=(-0.5, J - 0.5))
         below.xaxis.set_major_locator(MaxNLocator(12, integer=True))

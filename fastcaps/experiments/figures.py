@@ -1,6 +1,7 @@
 """Pictures of a trained CapsNet: what it sees, what its capsules encode, and how they move."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -12,13 +13,13 @@ from fastcaps.experiments.equivariance import Response
 from fastcaps.experiments.training import class_scores
 from fastcaps.models import CapsNet, Decoder
 
-_NUDGES = torch.linspace(-0.25, 0.25, 11)  # the paper's
+_NUDGES = torch.arange(-5, 6) / 20  # the paper's
 
 
 def _show(axes: Axes, images: Tensor) -> None:
     """Lays out `[rows, columns, 1, H, W]` as one picture, with a tile a unit wide."""
     rows, columns = images.shape[:2]
-    tiled = images[:, :, 0].transpose(1, 2).flatten(0, 1).flatten(1).cpu()
+    tiled = images[:, :, 0].transpose(1, 2).flatten(0, 1).flatten(1).cpu().numpy()
     extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
     aspect = images.shape[-2] / images.shape[-1]
     axes.imshow(tiled, cmap="gray_r", vmin=0, vmax=1, extent=extent, aspect=aspect)
@@ -48,7 +49,7 @@ def plot_reconstructions(net: CapsNet, images: Tensor, labels: Tensor) -> Figure
         _show(bottom, redrawn[n][None, None])
         wrong = answer != label
         top.set_title(f"{label}, read as {answer}" if wrong else str(label), fontsize=10)
-        bars = middle.barh(range(lengths.shape[1]), lengths[n], color="silver")
+        bars = middle.barh(range(lengths.shape[1]), lengths[n].tolist(), color="silver")
         bars[answer].set_color("C3")
         bars[label].set_color("C0")
         middle.set(xlim=(0, 1), ylim=(lengths.shape[1] - 0.5, -0.5))
@@ -72,7 +73,7 @@ def plot_dimensions(net: CapsNet, image: Tensor) -> Figure:
     figure = Figure(figsize=(1 + 0.5 * D, 6.3), layout="constrained")
     axes = figure.subplots()
     _show(axes, redrawn.unflatten(0, (len(_NUDGES), D)))
-    axes.set_yticks(range(len(_NUDGES)), [f"{nudge / 100:+.2f}" for nudge in range(-25, 26, 5)])
+    axes.set_yticks(range(len(_NUDGES)), [f"{nudge:g}" for nudge in _NUDGES.tolist()])
     axes.set(xticks=range(D), xlabel=f"dimension of capsule {int(answer)}", ylabel="added to it")
     return figure
 
@@ -81,15 +82,16 @@ def _draw_change(figure: SubFigure, image: Tensor, responses: Mapping[str, Respo
     change = next(iter(responses.values())).change
     amounts = change.amounts
     panels = ["score", *responses, "accuracy"]
-    axes = figure.subplot_mosaic([["strip"] * len(panels), panels], height_ratios=[1, 3.2])  # type: ignore[arg-type]
+    mosaic: Any = [["strip"] * len(panels), panels]
+    axes = figure.subplot_mosaic(mosaic, height_ratios=[1, 3.2])
     _show(axes["strip"], torch.stack([change.apply(image[None], by) for by in amounts], dim=1))
     axes["strip"].set_xticks(range(len(amounts)), map(str, amounts), fontsize=8)
     for name, response in responses.items():
         is_capsule = "capsule direction" in response.codes
         score = response.scores[:, 0, response.labels[0]]
-        meaning = "capsule's length" if is_capsule else "softmax"
+        meaning = "length" if is_capsule else "softmax"
         axes["score"].plot(amounts, score, marker=".", label=f"{name}: {meaning}")
-        axes["accuracy"].plot(amounts, response.accuracy, marker=".", label=name)
+        axes["accuracy"].plot(amounts, response.accuracy, marker=".")
         code = "capsule direction" if is_capsule else "logits"
         axes[name].plot(amounts, response.codes[code][:, 0], linewidth=1)
         axes[name].set_title(f"{name}: {code}")
@@ -98,8 +100,10 @@ def _draw_change(figure: SubFigure, image: Tensor, responses: Mapping[str, Respo
     axes["accuracy"].yaxis.set_major_formatter(PercentFormatter(1))
     for panel in panels:
         axes[panel].set(xlabel=f"{change.name}, {change.unit}", xticks=amounts[::2])
-    for panel in "score", "accuracy":
-        axes[panel].legend(loc="lower center", fontsize=8)
+    # The strip leaves the corner above the first panel free.
+    axes["score"].legend(loc="lower left", bbox_to_anchor=(0, 1.15), frameon=False).set_in_layout(
+        False
+    )
 
 
 def plot_equivariance(image: Tensor, responses: Sequence[Mapping[str, Response]]) -> Figure:

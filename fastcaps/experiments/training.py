@@ -40,7 +40,6 @@ class Trainer:
         self.optimizer = run.recipe.optimizer(self.net)
         if run.optimizer is not None:
             self.optimizer.load_state_dict(run.optimizer)
-        self._module: nn.Module = DistributedDataParallel(self.net) if team.size > 1 else self.net
 
     @property
     def step(self) -> int:
@@ -50,7 +49,7 @@ class Trainer:
     def finished(self) -> bool:
         return self.step >= self.total_steps
 
-    def _take_step(self) -> Tensor:
+    def _take_step(self, module: nn.Module) -> Tensor:
         """Updates the weights, and returns this process's part of the batch's mean loss."""
         recipe, team = self.run.recipe, self.team
         index, shifts = recipe.batch_at(self.step, len(self.dataset.train))
@@ -58,9 +57,9 @@ class Trainer:
         images = move(images, team.share(shifts))
         with torch.autocast(team.device.type, torch.bfloat16, enabled=recipe.bfloat16):
             if isinstance(self.net, CapsNet):
-                loss = capsnet_loss(self._module(images, labels), images, labels)
+                loss = capsnet_loss(module(images, labels), images, labels)
             else:
-                loss = F.cross_entropy(self._module(images), labels)
+                loss = F.cross_entropy(module(images), labels)
         loss = loss * (len(labels) / len(index))
         self.optimizer.zero_grad()
         (loss * team.size).backward()  # DistributedDataParallel averages, and these parts add.
@@ -95,11 +94,13 @@ class Trainer:
 
         Also saves every `save_every` seconds. Returns whether a signal came.
         """
+        # A local: one that outlives the process group can deadlock on gloo's threads as it dies.
+        module = DistributedDataParallel(self.net) if self.team.size > 1 else self.net
         started = saved = time.monotonic()
         interrupted = late = 0.0
         with deferred_signals() as asked:
             while not (self.finished or interrupted or late):
-                part = self._take_step()
+                part = self._take_step(module)
                 now = time.monotonic()
                 # One sum, so that all processes stop and save at the same step.
                 loss, interrupted, late, due = self.team.add_up(
