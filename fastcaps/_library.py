@@ -1,5 +1,6 @@
 """The native operators as PyTorch sees them: fake kernels, and one backward formula for each."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch.autograd import forward_ad
 from fastcaps import _native, reference
 
 Gradients = tuple[Tensor | None, ...]
+
+_LONGEST_SUM = 4096  # in one matrix product; its rounding error grows with the length
 
 
 class Operands(NamedTuple):
@@ -79,10 +82,19 @@ def _differentiate(
     return tuple(next(remaining) if need else None for need in needed)
 
 
+def _rows(x: Tensor) -> Tensor:
+    """All but the last two axes as one. Batched gradients have a rule for reshape, not flatten."""
+    return x.reshape(-1, x.shape[-2], x.shape[-1])
+
+
 def _sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
     """[..., J, D] and [..., J, K] to [J, D, K]."""
+    left, right = _rows(left).permute(1, 2, 0), _rows(right).transpose(0, 1)
     with torch.autocast(left.device.type, enabled=False):
-        return torch.bmm(left.flatten(0, -3).permute(1, 2, 0), right.flatten(0, -3).transpose(0, 1))
+        if left.shape[2] <= _LONGEST_SUM:
+            return torch.bmm(left, right)
+        parts = map(torch.bmm, left.split(_LONGEST_SUM, 2), right.split(_LONGEST_SUM, 1))
+        return functools.reduce(torch.add, parts)
 
 
 def _route_gradients(ctx: Any, grad: Tensor) -> Gradients:
@@ -109,7 +121,7 @@ def _route_gradients(ctx: Any, grad: Tensor) -> Gradients:
         grad_u if need_u else None,
         grad_weight.to(weight.dtype) if need_weight else None,
         grad_query if need_query else None,
-        grad_s.flatten(0, -3).sum(0) if need_bias else None,
+        _rows(grad_s).sum(0) if need_bias else None,
         grad_prior.sum_to_size(prior.shape) if need_prior else None,
         None,
     )

@@ -13,6 +13,9 @@ from fastcaps import _library, _native, selfcheck
 
 _BACKENDS = ("auto", "fused", "reference")
 
+# GPUs differ more than tests can cover, so their kernels prove themselves before they are used.
+_CHECKED_DEVICE = "cuda"
+
 # A plain global: the compiler cannot trace a ContextVar, and CUDA's backward has its own thread.
 _backend = "auto"
 
@@ -88,7 +91,7 @@ def _kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str:
         return f"there are no kernels for {dtype}"
     if device.type not in ("cpu", "cuda"):
         return f"there are no kernels for {device.type} tensors"
-    problem = _native.problem if device.type == "cpu" else gpu_verdict(device, dtype)
+    problem = gpu_verdict(device, dtype) if device.type == _CHECKED_DEVICE else _native.problem
     if problem and _backend == "auto":
         _warn_once(problem)
     return problem

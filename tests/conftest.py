@@ -1,7 +1,7 @@
 """The backends that the shared tests run on.
 
-`device` runs a test on each build of the kernels, `any_device` adds the reference, and
-`main_device` takes one of each kind, for tests that are slow or do not depend on the vector width.
+`device` runs a test on each build of the kernels. `main_device` takes one CPU build only, for tests
+that are slow or do not depend on the vector width. The `any_` fixtures add the reference.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ INSTRUCTION_SETS = {"16-lanes": "avx512", "8-lanes": "avx2", "4-lanes": "baselin
 
 def cpu_kernels(width):
     """The shipped build of this width if the processor runs it, else a portable build."""
-    if INSTRUCTION_SETS[width] in _native.module.cpu_kernels_supported():
+    if INSTRUCTION_SETS[width] in _native.module.cpu_kernels_supported() and not native.PLANTED:
         return INSTRUCTION_SETS[width]
     lanes = width.removesuffix("-lanes")
     flags = [f"-DFASTCAPS_LANES={lanes}", f"-DFASTCAPS_ISA=portable{lanes}", "-Wno-psabi", "-O1"]
@@ -67,24 +67,31 @@ def running_on(backend, loaded={}):  # noqa: B006
         yield torch.device("cpu")
 
 
-@pytest.fixture(params=KERNELS)
-def device(request):
-    with running_on(request.param) as device:
-        yield device
+def over(*backends):
+    @pytest.fixture(params=backends)
+    def fixture(request):
+        with running_on(request.param) as device:
+            yield device
+
+    return fixture
 
 
-@pytest.fixture(params=["reference", *KERNELS])
-def any_device(request):
-    with running_on(request.param) as device:
-        yield device
-
-
-@pytest.fixture(params=["reference", "cpu", "emulator", CUDA])
-def main_device(request):
-    with running_on(request.param) as device:
-        yield device
+device = over(*KERNELS)
+any_device = over("reference", *KERNELS)
+main_device = over("cpu", "emulator", CUDA)
+any_main_device = over("reference", "cpu", "emulator", CUDA)
 
 
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With FASTCAPS_STRICT=1, only a test that needs a GPU may be skipped."""
+    report = yield
+    strict = os.environ.get("FASTCAPS_STRICT") == "1"
+    if strict and report.skipped and not item.get_closest_marker("cuda"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report

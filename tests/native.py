@@ -15,16 +15,18 @@ from fastcaps import _native
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
-CSRC = ROOT / "csrc"
+# test_mutations.py points this at a copy with a planted fault.
+PLANTED = os.environ.get("FASTCAPS_PLANTED")
+CSRC = Path(PLANTED) / "csrc" if PLANTED else ROOT / "csrc"
 COMPILER = os.environ.get("CXX", "c++")
 
 
-def build(name, sources, flags=(), *, link_flags=(), compiler=COMPILER, csrc=CSRC):
+def build(name, sources, flags=(), *, objects=(), link_flags=(), compiler=COMPILER, csrc=CSRC):
     """Compiles incrementally under build/tests, and returns the linked file.
 
     A source is a path, or a path and flags of its own. `flags` come after the defaults.
     """
-    folder = ROOT / "build" / "tests" / name
+    folder = CSRC.parent / "build" / "tests" / name
     folder.mkdir(parents=True, exist_ok=True)
     common = ["-std=c++17", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", f"-I{csrc}"]
     common += ["-Wall", "-Wextra", *flags]
@@ -36,7 +38,7 @@ def build(name, sources, flags=(), *, link_flags=(), compiler=COMPILER, csrc=CSR
             command = f"{compiler} $flags -MD -MF $out.d -x c++ -c $in -o $out"
             writer.rule("compile", command, depfile="$out.d")
             writer.rule("link", f"{compiler} $in -o $out {shlex.join([*sanitizers, *link_flags])}")
-            objects = []
+            objects = list(map(str, objects))
             for source in sources:
                 path, own = source if isinstance(source, tuple) else (source, ())
                 objects.append(f"{len(objects)}_{Path(path).stem}.o")

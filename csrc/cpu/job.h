@@ -1,6 +1,10 @@
 // The state of one routing call: which sample and input each lane holds, and the scratch memory.
 #pragma once
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "cpu/plan.h"
 #include "cpu/team.h"
 #include "cpu/transfer.h"
@@ -50,6 +54,10 @@ struct Arena {
   T* take(int64_t count) {
     T* part = memory ? reinterpret_cast<T*>(memory + used) : nullptr;
     used += (count * sizeof(T) + 63) / 64 * 64;
+#ifdef __SANITIZE_ADDRESS__  // which could not otherwise see one part run into the next
+    if (memory) __asan_poison_memory_region(memory + used, 256);
+    used += 256;
+#endif
     return part;
   }
 };

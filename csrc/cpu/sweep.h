@@ -57,7 +57,7 @@ class Block {
       }
     } else if (wants_gb) {
       Vec mean[N] = {};
-      each_pair([&](int n, int64_t j) FASTCAPS_LAMBDA { mean[n] += c(n, j) * gb(n, j); });
+      sum_outputs(mean, [&](int n, int64_t j) FASTCAPS_LAMBDA { return c(n, j) * gb(n, j); });
       each_pair([&](int n, int64_t j)
                     FASTCAPS_LAMBDA { gb(n, j) = c(n, j) * (gb(n, j) - mean[n]); });
     }
@@ -69,6 +69,17 @@ class Block {
   FASTCAPS_INLINE void each_pair(Body body) const {
     for (int64_t j = 0, J = p_.J; j < J; ++j) {
       FASTCAPS_UNROLL for (int n = 0; n < N; ++n) body(n, j);
+    }
+  }
+
+  // Adds in runs, because rounding errors pile up in a long sum of nearly equal terms.
+  template <class Term>
+  FASTCAPS_INLINE void sum_outputs(Vec (&totals)[N], Term term) const {
+    for (int64_t first = 0, J = p_.J; first < J; first += 32) {
+      sum_block<N, 1>(
+          0, 0, min<int64_t>(32, J - first),
+          [&](int n, int64_t, int64_t j) FASTCAPS_LAMBDA { return term(n, first + j); },
+          [&](int n, int64_t, Vec sum) FASTCAPS_LAMBDA { totals[n] += sum; });
     }
   }
 
@@ -136,8 +147,8 @@ class Block {
     for (int n = 0; n < N; ++n) peak[n] = splat(p_.leaky ? 0.0f : kLowest);
     each_pair([&](int n, int64_t j) FASTCAPS_LAMBDA { peak[n] = max(peak[n], c(n, j)); });
     for (int n = 0; n < N; ++n) mass[n] = p_.leaky ? exp_of_negative(-peak[n]) : Vec{};
-    each_pair([&](int n, int64_t j)
-                  FASTCAPS_LAMBDA { mass[n] += c(n, j) = exp_of_negative(c(n, j) - peak[n]); });
+    sum_outputs(mass, [&](int n, int64_t j)
+                          FASTCAPS_LAMBDA { return c(n, j) = exp_of_negative(c(n, j) - peak[n]); });
     for (int n = 0; n < N; ++n) mass[n] = reciprocal_or_zero(mass[n]);
     each_pair([&](int n, int64_t j) FASTCAPS_LAMBDA { c(n, j) *= mass[n]; });
   }

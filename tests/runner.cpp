@@ -1,0 +1,177 @@
+// Runs seeded random problems on one Kernels table without PyTorch, for the sanitizers and for
+// qemu. Every buffer has its exact size and starts as NaN. Each result goes to standard output as
+// its dtype, its byte count and its bytes.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <random>
+#include <vector>
+
+#include "common/kernels.h"
+
+extern "C" const fastcaps::Kernels* fastcaps_test_kernels();
+
+namespace {
+
+using namespace fastcaps;
+
+std::mt19937 engine;
+
+int64_t one_of(std::initializer_list<int64_t> choices) {
+  return choices.begin()[engine() % choices.size()];
+}
+
+bool sometimes() { return engine() % 3 == 0; }
+
+size_t width(DType dtype) { return dtype == DType::kFloat32 ? 4 : dtype == DType::kBool ? 1 : 2; }
+
+class Problem final : public Context {
+ public:
+  ~Problem() {
+    for (void* buffer : buffers_) operator delete(buffer, std::align_val_t{64});
+  }
+
+  void* allocate(size_t bytes) override {
+    buffers_.push_back(operator new(bytes, std::align_val_t{64}));
+    return std::memset(buffers_.back(), 0xff, bytes);
+  }
+  int threads() const override { return 3; }
+  void run(int workers, void (*body)(void*, int), void* closure) override {
+    while (workers-- > 0) body(closure, workers);
+  }
+  void* stream() const override { return nullptr; }
+
+  // Numbers from scale / 2 to scale, of either sign, that every dtype holds exactly.
+  template <class T = void>
+  T* input(int64_t count, float scale, DType dtype = DType::kFloat32) {
+    char* data = tensor(count, dtype);
+    const uint32_t exponent = 126 + std::ilogb(scale);
+    for (int64_t k = 0; k < count; ++k) {
+      const uint32_t sign = engine() % 2, mantissa = engine() % 128;
+      uint32_t bits = sign << 31 | exponent << 23 | mantissa << 16;
+      if (dtype == DType::kBFloat16) bits >>= 16;
+      if (dtype == DType::kFloat16) bits = sign << 15 | (exponent - 112) << 10 | mantissa << 3;
+      if (dtype == DType::kBool) bits = mantissa > 20;
+      std::memcpy(data + k * width(dtype), &bits, width(dtype));
+    }
+    return reinterpret_cast<T*>(data);
+  }
+
+  template <class T = float>
+  T* output(bool wanted, int64_t count, DType dtype = DType::kFloat32) {
+    if (!wanted) return nullptr;
+    results_.push_back({dtype, count * width(dtype), tensor(count, dtype)});
+    return reinterpret_cast<T*>(results_.back().data);
+  }
+
+  void print() const {
+    for (const Result& result : results_) {
+      const uint64_t header[] = {static_cast<uint64_t>(result.dtype), result.bytes};
+      std::fwrite(header, sizeof header, 1, stdout);
+      std::fwrite(result.data, 1, result.bytes, stdout);
+    }
+  }
+
+ private:
+  // Some tensors are aligned to one element only.
+  char* tensor(int64_t count, DType dtype) {
+    const int64_t skip = sometimes();
+    return static_cast<char*>(allocate((count + skip) * width(dtype))) + skip * width(dtype);
+  }
+
+  struct Result {
+    DType dtype;
+    size_t bytes;
+    char* data;
+  };
+  std::vector<void*> buffers_;
+  std::vector<Result> results_;
+};
+
+void route(const Kernels& kernels) {
+  Problem problem;
+  RouteParams p{};
+  p.votes = static_cast<Votes>(engine() % 3);
+  const bool given = p.votes == Votes::kGiven;
+  do {
+    p.B = one_of({1, 2, 3, 8, 17, 33, 70, 300});
+    p.I = one_of({2, 3, 7, 16, 33, 130, 1100});
+    p.J = one_of({2, 3, 10, 13, 70});
+    p.D = one_of({2, 3, 8, 16, 21, 70});
+    p.K = given ? p.D : one_of({1, 2, 5, 8, 16, 19, 64});
+  } while (p.B * p.I * p.J * p.D > 100'000 || p.I * p.J * p.D * p.K > 300'000);
+  std::fill_n(p.batch_size, kMaxBatchAxes, 1);
+  p.batch_size[kMaxBatchAxes - 1] = p.B;
+  p.squash = !sometimes();
+  p.passes = p.squash ? one_of({1, 2, 3, 4}) : 1;
+  p.over_inputs = sometimes();
+  p.leaky = !p.over_inputs && sometimes();
+  p.detach = sometimes();
+
+  const auto dtype = static_cast<DType>(one_of({0, 0, 1, 2}));
+  const int64_t row = given ? p.J * p.D : p.K, outputs = p.J * p.D, weights = outputs * p.K;
+  const float vote = std::min(0.5f, p.J / std::sqrt(1.0f * p.I * p.D));
+  const auto view = [](void* data, DType type, int64_t b, int64_t i, int64_t j, int64_t d) {
+    return View{data, type, {0, 0, 0, b}, i, j, d};
+  };
+  void* u = problem.input(p.B * p.I * row, given ? vote : 1 / std::sqrt(1.0f * p.K), dtype);
+  p.u = sometimes() ? view(u, dtype, 1, row * p.B, given * p.K * p.B, p.B)
+                    : view(u, dtype, p.I * row, row, given * p.K, 1);
+  if (!given) p.weight = problem.input((p.votes == Votes::kDense ? p.I : 1) * weights, vote, dtype);
+  if (!p.squash && !sometimes()) p.query = problem.input<float>(p.B * outputs, 0.25f);
+  if (p.squash && sometimes()) p.bias = problem.input<float>(outputs, 0.125f);
+  if (sometimes()) p.prior = view(problem.input(p.I * p.J, 1), DType::kFloat32, 0, p.J, 1, 0);
+  if (sometimes()) {
+    p.mask = view(problem.input(p.B * p.I, 1, DType::kBool), DType::kBool, p.I, 1, 0, 0);
+  }
+  const int64_t pass_rows = p.B * p.passes * p.J;
+  p.out = problem.output(true, p.B * outputs);
+  p.sums = problem.output(true, pass_rows * p.routed_size());
+  p.norms = p.over_inputs ? problem.input<float>(pass_rows * 2, 1) : nullptr;
+  kernels.route_forward(p, problem);
+
+  const bool need_weight = !given && !sometimes();
+  const bool need_shared = need_weight && p.votes == Votes::kShared;
+  p.out = nullptr;
+  p.grad_out = problem.input<float>(p.B * outputs, 1);
+  p.grad_u = p.u;
+  p.grad_u.data = problem.output<void>(!sometimes(), p.B * p.I * row, dtype);
+  p.grad_weight = problem.output(need_weight && !need_shared, p.I * weights);
+  p.grad_query = problem.output(p.query && !p.detach, p.B * outputs);
+  p.grad_prior = problem.output(p.prior.data, p.B * p.I * p.J);
+  p.grad_s = problem.output(p.bias || need_shared, pass_rows * p.D);
+  p.queries = problem.output(need_shared && !p.detach, pass_rows * p.D);
+  p.grad_keys = problem.output(need_shared && !p.detach, pass_rows * p.K);
+  kernels.route_backward(p, problem);
+  problem.print();
+}
+
+void squash(const Kernels& kernels) {
+  Problem problem;
+  SquashParams p{};
+  p.dtype = static_cast<DType>(engine() % 3);
+  p.outer = one_of({1, 3, 37});
+  p.size = one_of({2, 7, 16, 131});
+  p.inner = one_of({1, 1, 3, 36});
+  const int64_t count = p.outer * p.size * p.inner;
+  p.x = problem.input(count, 0.25f, p.dtype);
+  p.grad = sometimes() ? problem.input(count, 1, p.dtype) : nullptr;
+  p.result = problem.output<void>(true, count, p.dtype);
+  kernels.squash(p, problem);
+  problem.print();
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  const Kernels& kernels = *fastcaps_test_kernels();
+  std::fprintf(stderr, "kernels: %s\n", kernels.name);
+  for (int seed = 0; seed < std::atoi(arguments[1]); ++seed) {
+    engine.seed(seed);
+    route(kernels);
+    squash(kernels);
+  }
+}
