@@ -75,7 +75,7 @@ def plan(folder: Path, device: str) -> list[Step]:
     build = {"FASTCAPS_BUILD": os.environ.get("FASTCAPS_BUILD", "cuda")}
     return [
         Step("GPU", 1, ["nvidia-smi"]),
-        Step("build", 12, [*install, "--no-index", "-e", "."], build),
+        Step("build", 7, [*install, "--no-index", "-e", "."], build),
         Step("info", 1, [*FASTCAPS, "info"]),
         Step("kernels in use", 1, [sys.executable, "-c", KERNELS_IN_USE]),
         Step("check", 1, [*FASTCAPS, "check"]),
@@ -136,7 +136,8 @@ def run_all(steps: list[Step], seconds: float, report: Path) -> bool:
     deadline = time.monotonic() + seconds
     results = []
     for done, step in enumerate(steps):
-        share = step.share / sum(later.share for later in steps[done:])
+        # Twice its due, since most steps need far less than theirs.
+        share = min(1, 2 * step.share / sum(later.share for later in steps[done:]))
         results.append(run(step, share * (deadline - time.monotonic())))
         print(f"{step.name}: {results[-1].verdict} ({results[-1].seconds:.0f} s)", flush=True)
         report.write_text(render(results), encoding="utf-8")

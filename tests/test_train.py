@@ -41,9 +41,14 @@ def before_step(monkeypatch, step, action):
     monkeypatch.setattr(Trainer, "_take_step", patched)
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("options", [(), ("--model", "convnet"), ("--bfloat16",)])
-def test_a_small_net_learns(options):
-    run = trained("--epochs", 5, *options, out="run.pt")
+def test_a_small_net_learns(options, where):
+    if where == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    train("--epochs", 5, *options, "--out", "run.pt", "--stop-after", 0)
+    fastcaps("train", "--resume", "run.pt", "--device", where)
+    run = Checkpoint.load(Path("run.pt"))
     assert len(run.losses) == 5 * 96 // 12
     assert run.losses[-1] < run.losses[0] / 2
     assert run.accuracy == 1
