@@ -6,7 +6,7 @@
 
 namespace fastcaps::cuda {
 
-constexpr int element_size(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+FASTCAPS_INLINE constexpr int element_size(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
 // Neighbouring elements that move in one access.
 template <class T, int kCount>
@@ -34,6 +34,43 @@ __device__ __forceinline__ void add_scaled(Pack<float, kCount>& sum, float scale
 #pragma unroll
   for (int n = 0; n < kCount; ++n) sum[n] = fmaf(scale, x[n], sum[n]);
 }
+
+__device__ __forceinline__ float dot(const Quad& x, const Quad& y, float sum = 0.0f) {
+#pragma unroll
+  for (int n = 0; n < 4; ++n) sum = fmaf(x[n], y[n], sum);
+  return sum;
+}
+
+// A distance in global memory, held in bytes so that a loop spends only an addition on it.
+template <class T>
+class Stride {
+ public:
+  Stride() = default;
+  __device__ __forceinline__ explicit Stride(int64_t elements)
+      : bytes_(computed_once(elements * int64_t{sizeof(T)})) {}
+
+  __device__ __forceinline__ friend const T* operator+(const T* pointer, Stride stride) {
+    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(pointer) + stride.bytes_);
+  }
+
+ private:
+  int64_t bytes_;
+};
+
+// A place in shared memory, in bytes, that stays in a register.
+class SharedOffset {
+ public:
+  SharedOffset() = default;
+  __device__ __forceinline__ explicit SharedOffset(int bytes) : bytes_(computed_once(bytes)) {}
+
+  template <class T>
+  __device__ __forceinline__ T* plus(int bytes) const {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(shared_memory()) + bytes + bytes_);
+  }
+
+ private:
+  int bytes_;
+};
 
 // Calls body with a value of the type that dtype names.
 template <class Body>

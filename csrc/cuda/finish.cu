@@ -40,7 +40,7 @@ __device__ __forceinline__ void add_partials(const FinishArgs& a, int64_t output
 }
 
 // Ends a pass. A group of lanes holds one output of one sample.
-template <bool kBackward>
+template <bool kBackward, bool kShared>
 __global__ void __launch_bounds__(kThreads, 2) finish_kernel(const __grid_constant__ FinishArgs a) {
   const Job& job = a.job;
   const int width = kThreads / a.ways;
@@ -48,10 +48,10 @@ __global__ void __launch_bounds__(kThreads, 2) finish_kernel(const __grid_consta
   const bool idle = output >= job.samples * job.p.J;
   const int b = idle ? 0 : output / job.p.J, j = idle ? 0 : output % job.p.J;
   float* state = job.state + b * job.state_size;
-  if (a.pass != kBeforePasses) add_partials(a, output, idle, OutputCapsule::total(job, state, j));
-  if (static_cast<int>(threadIdx.x) < width) {
-    OutputCapsule(job, Lanes(a.lanes), state, b, j, idle).finish<kBackward>(a.pass);
-  }
+  if (a.pass != kBeforePasses) add_partials(a, output, idle, output_total(job, state, j));
+  if (warp_index() * kWarp >= width) return;
+  const OutputCapsule<kBackward, kShared> capsule(job, Lanes(a.lanes), state, b, j, idle);
+  a.pass == kBeforePasses ? capsule.start() : capsule.finish(a.pass);
 }
 
 }  // namespace
@@ -60,7 +60,10 @@ void launch_finish(const Queue& queue, const Job& job, int pass, int ranges) {
   const int lanes = power_of_two_above(job.work_pitch, kWarp);
   const int ways = power_of_two_above(ranges / 8, kThreads / kWarp);
   const int64_t blocks = ceil_div(job.samples * job.p.J, kThreads / ways / lanes);
-  queue.launch("finish", job.backward ? finish_kernel<true> : finish_kernel<false>,
+  void (*const kernels[2][2])(FinishArgs) = {
+      {finish_kernel<false, false>, finish_kernel<false, true>},
+      {finish_kernel<true, false>, finish_kernel<true, true>}};
+  queue.launch("finish", kernels[job.backward][job.p.votes == Votes::kShared],
                {blocks, kThreads, kThreads * int{sizeof(float)}}, {job, pass, ranges, lanes, ways});
 }
 

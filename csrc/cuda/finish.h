@@ -5,14 +5,21 @@
 #include "cuda/device.h"
 #include "cuda/job.h"
 #include "cuda/lanes.h"
+#include "cuda/shared_weight.h"
 
 namespace fastcaps::cuda {
 
 // As a pass to finish: prepare the first one.
 constexpr int kBeforePasses = -1;
 
+// Where an output's sum over inputs belongs in its sample's state, for finish() to find it.
+__device__ __forceinline__ float* output_total(const Job& job, float* state, int j) {
+  return state + int64_t{job.vector_count()} * job.columns + j * job.work_pitch;
+}
+
 // Output j of one sample, held by a group of lanes: each has every lanes.size-th element. The
-// sample's state may be in shared or in global memory. Whole warps must call finish().
+// sample's state may be in shared or in global memory. Whole warps must call start() and finish().
+template <bool kBackward, bool kShared>
 class OutputCapsule {
  public:
   __device__ __forceinline__ OutputCapsule(const Job& job, Lanes lanes, float* state, int b, int j,
@@ -24,21 +31,13 @@ class OutputCapsule {
         sample_(job.first + b),
         j_(j),
         size_(idle ? 0 : p_.D),
-        routed_size_(idle ? 0 : p_.routed_size()),
+        routed_size_(idle ? 0 : (kShared ? p_.K : p_.D)),
         pitch_(idle ? 0 : job.pitch) {}
 
-  // Where finish() expects the pass's sum over inputs.
-  static __device__ __forceinline__ float* total(const Job& job, float* state, int j) {
-    return state + int64_t{job.vector_count()} * job.columns + j * job.work_pitch;
-  }
+  __device__ __forceinline__ void start() const { kBackward ? start_backward() : start_forward(); }
 
-  template <bool kBackward>
   __device__ __forceinline__ void finish(int pass) const {
-    if constexpr (kBackward) {
-      pass == kBeforePasses ? start_backward() : finish_backward(pass);
-    } else {
-      pass == kBeforePasses ? start_forward() : finish_forward(pass);
-    }
+    kBackward ? finish_backward(pass) : finish_forward(pass);
   }
 
  private:
@@ -86,7 +85,9 @@ class OutputCapsule {
   // The total is the gradient of the pass's key. That of its V adds to every earlier gv.
   __device__ __forceinline__ void finish_backward(int pass) const {
     if (p_.grad_keys) each(routed_size_, [&](int k) { key_gradient(pass)[k] = work(0)[k]; });
-    lift(work(0), [&](int d, float gradient) {
+    const float* gv = lift(work(0));
+    each(size_, [&](int d) {
+      const float gradient = gv[d];
       running()[d] = pass == p_.passes - 1 ? gradient : running()[d] + gradient;
       if (p_.grad_query) p_.grad_query[row() * p_.D + d] = gradient;
     });
@@ -94,7 +95,8 @@ class OutputCapsule {
   }
 
   __device__ __forceinline__ void form_s(const float* sum) const {
-    lift(sum, [&](int d, float x) { s()[d] = p_.bias ? x + p_.bias[j_ * p_.D + d] : x; });
+    const float* x = lift(sum);
+    each(size_, [&](int d) { s()[d] = p_.bias ? x[d] + p_.bias[j_ * p_.D + d] : x[d]; });
   }
 
   template <class Emit>
@@ -123,30 +125,21 @@ class OutputCapsule {
     project(s(), job_.gs_vector(pass));
   }
 
-  // Emits W_j x, or without shared weights x itself.
-  template <class Emit>
-  __device__ __forceinline__ void lift(const float* x, Emit emit) const {
-    if (p_.votes != Votes::kShared) return each(size_, [&](int d) { emit(d, x[d]); });
-    for (int d = 0; d < p_.D; ++d) {
-      float sum = 0.0f;
-      each(routed_size_, [&](int k) { sum = fmaf(weight(d, k), x[k], sum); });
-      sum = sum_over(lanes_, sum);
-      if (d < size_ && (d & (lanes_.size - 1)) == lanes_.lane) emit(d, sum);
-    }
+  // W_j x, which it leaves in s(); or without shared weights x itself.
+  __device__ __forceinline__ const float* lift(const float* x) const {
+    if (!kShared) return x;
+    multiply_weight(weight(), lanes_, x, s());
+    return s();
   }
 
   // Writes W_j^T x, or without shared weights x itself, to a vector of the state, padded with 0.
   __device__ __forceinline__ void project(const float* x, int vector) const {
     float* out = state_ + int64_t{vector} * job_.columns + j_ * job_.pitch;
-    if (p_.votes != Votes::kShared) {
-      return each(pitch_, [&](int d) { out[d] = d < size_ ? x[d] : 0.0f; });
-    }
+
+    each(pitch_, [&](int d) { out[d] = !kShared && d < size_ ? x[d] : 0.0f; });
+    if (!kShared) return;
     __syncwarp();
-    each(pitch_, [&](int k) {
-      float sum = 0.0f;
-      for (int d = 0; d < (k < routed_size_ ? size_ : 0); ++d) sum = fmaf(weight(d, k), x[d], sum);
-      out[k] = sum;
-    });
+    multiply_transposed(weight(), lanes_, x, out);
     __syncwarp();
   }
 
@@ -156,8 +149,10 @@ class OutputCapsule {
     for (int n = lanes_.lane; n < count; n += lanes_.size) body(n);
   }
 
-  __device__ __forceinline__ float weight(int d, int k) const {
-    return read_element(p_.weight, p_.u.dtype, (j_ * p_.D + d) * p_.K + k);
+  __device__ __forceinline__ SharedWeight weight() const {
+    const int64_t bytes = j_ * p_.D * p_.K * element_size(p_.u.dtype);
+    return {static_cast<const char*>(p_.weight) + bytes, p_.u.dtype, static_cast<int>(p_.D),
+            routed_size_};
   }
   __device__ __forceinline__ int64_t row() const { return sample_ * p_.J + j_; }
   __device__ __forceinline__ int64_t row(int pass) const {
@@ -170,7 +165,7 @@ class OutputCapsule {
     return p_.grad_keys + row(pass) * p_.routed_size();
   }
   __device__ __forceinline__ float* work(int array) const {
-    return total(job_, state_, j_) + array * p_.J * job_.work_pitch;
+    return output_total(job_, state_, j_) + array * p_.J * job_.work_pitch;
   }
   __device__ __forceinline__ float* s() const { return work(1); }
   // V, and in backward, once the keys are known, gv.

@@ -14,9 +14,11 @@ struct GradArgs {
   GradShape shape;
   Terms terms;
   Target target;
-  Divisor pitch;
-  float* pieces;  // [pieces, I, rows, depth]
-  bool pairs;     // the gradient's rows can be written two elements at a time
+  Divisor pitch, steps, input_groups, piece_count;
+  int warps;
+  const float* vectors;  // the first sample's vector for the first term
+  float* pieces;         // [pieces, I, rows, depth]
+  bool pairs;            // the gradient's rows can be written two elements at a time
 };
 
 FASTCAPS_INLINE int row_count(const Job& job, Target target) {
@@ -77,44 +79,66 @@ class GradientRow {
   int64_t offset_, mask_offset_ = 0;
 };
 
-// The gradients of the votes of 4 samples and 4 columns, for each of a warp's inputs, as rows of
-// the target. `inputs` are offsets in a plane.
+// Forms the gradients of the votes of 4 samples and 4 columns, for each of a warp's inputs, as rows
+// of the target.
 template <Target kTarget, int kInputs>
-__device__ __forceinline__ void form_gradients(const GradArgs& a, int sample, int column,
-                                               const int64_t (&inputs)[kInputs],
-                                               GradientTile (&tiles)[kInputs]) {
-  const Job& job = a.job;
-  const auto element = [&](int input, int m, int c) -> float& {
-    return kTarget == Target::kInput ? tiles[input][m][c] : tiles[input][c][m];
-  };
-  const float* vector = job.state + sample * job.state_size + column;
+class VoteGradients {
+ public:
+  __device__ __forceinline__ VoteGradients(const GradArgs& a, int inputs)
+      : a_(a),
+        after_constant_(a.terms.count > 0 && a.terms.constant != 0.0f ? 2 * a.job.columns : 0),
+        next_sample_(a.job.state_size),
+        next_vector_(a.job.columns),
+        next_plane_(a.job.planes.stride_plane) {
 #pragma unroll
-  for (int m = 0; m < 4; ++m) {
-    const Quad x = a.terms.constant != 0.0f ? load<Quad>(vector + m * job.state_size) : Quad{};
-#pragma unroll
-    for (int n = 0; n < 4 * kInputs; ++n) element(n / 4, m, n % 4) = a.terms.constant * x[n % 4];
+    for (int n = 1; n < kInputs; ++n) {
+      to_input_[n] = Stride<float>(min(n, inputs - 1) * a.job.planes.stride_i);
+    }
   }
 
-  vector += int64_t{a.terms.first_vector} * job.columns;
-  const float* plane = job.planes.data + a.pitch.quotient(column) * job.planes.stride_j + sample;
-#pragma unroll 1
-  for (int term = 0; term < a.terms.count; ++term) {
-    Quad x[4];
+  // From the first sample's first vector, and the first input's first plane.
+  __device__ __forceinline__ void form(const float* vector, const float* plane) {
+    // With no constant term, this multiplies the first of the other terms' vectors by 0.
+    load_vector(vector);
 #pragma unroll
-    for (int m = 0; m < 4; ++m) x[m] = load<Quad>(vector + m * job.state_size);
+    for (int n = 0; n < 16 * kInputs; ++n) at(n / 16, n % 16) = a_.terms.constant * x(n % 16);
+    // Outside the loop and under no branch, so that the inputs share the constant term's registers.
+    vector = vector + after_constant_;
+    add_term(vector, plane, a_.terms.count > 0);
+#pragma unroll 1
+    for (int term = 1; term < a_.terms.count; ++term) {
+      add_term(vector = vector + next_vector_, plane = plane + next_plane_, true);
+    }
+  }
+
+  GradientTile tiles[kInputs];
+
+ private:
+  __device__ __forceinline__ float& at(int input, int n) {
+    return kTarget == Target::kInput ? tiles[input][n / 4][n % 4] : tiles[input][n % 4][n / 4];
+  }
+  __device__ __forceinline__ float x(int n) const { return x_[n / 4][n % 4]; }
+
+  __device__ __forceinline__ void load_vector(const float* row) {
+#pragma unroll
+    for (int m = 0; m < 4; ++m, row = row + next_sample_) x_[m] = load<Quad>(row);
+  }
+
+  __device__ __forceinline__ void add_term(const float* vector, const float* plane, bool exists) {
+    load_vector(vector);
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
-      const Quad by = load<Quad>(plane + inputs[input]);
+      const Quad by = exists ? load<Quad>(input == 0 ? plane : plane + to_input_[input]) : Quad{};
 #pragma unroll
-      for (int n = 0; n < 16; ++n) {
-        float& gradient = element(input, n / 4, n % 4);
-        gradient = fmaf(by[n / 4], x[n / 4][n % 4], gradient);
-      }
+      for (int n = 0; n < 16; ++n) at(input, n) = fmaf(by[n / 4], x(n), at(input, n));
     }
-    vector += job.columns;
-    plane += job.planes.stride_plane;
   }
-}
+
+  const GradArgs& a_;
+  const Stride<float> after_constant_, next_sample_, next_vector_, next_plane_;
+  Stride<float> to_input_[kInputs];
+  Quad x_[4];
+};
 
 // du = gradient of the votes times W, or dW = its transpose times u. A lane forms 4 x 4 gradients
 // of votes for each input and contracts them at once. Warps share nothing but the cache. Indices
@@ -122,52 +146,57 @@ __device__ __forceinline__ void form_gradients(const GradArgs& a, int sample, in
 template <class P, Target kTarget>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     grad_kernel(const __grid_constant__ GradArgs a) {
-  constexpr int kInputs = P::kGradCapsules;
+  constexpr int kInputs = P::kGradInputs;
   constexpr bool kToInput = kTarget == Target::kInput;
   const Job& job = a.job;
   const int rows = row_count(job, kTarget), length = sum_length(job, kTarget);
 
-  int64_t task = int64_t{blockIdx.x} * a.shape.block_warps + threadIdx.x / kWarp;
-  if (task >= a.shape.warps) return;
-  const auto take = [&task](int64_t count) {
-    const int64_t index = task % count;
-    task /= count;
-    return index;
-  };
-  const int k = take(job.depth / kStep) * kStep;
-  const int64_t first_input = take(a.shape.input_groups) * kInputs;
-  const int piece = take(a.shape.pieces);
-  const int row = task * kWarp + 4 * lane_g();
+  const int task = blockIdx.x * a.shape.block_warps + warp_index();
+  if (task >= a.warps) return;
+  const int k = a.steps.remainder(task) * kStep, group = a.steps.quotient(task);
+  const int first_input = a.input_groups.remainder(group) * kInputs;
+  const int piece = a.piece_count.remainder(a.input_groups.quotient(group));
+  const int row = a.piece_count.quotient(a.input_groups.quotient(group)) * kWarp + 4 * lane_g();
+  const int inputs = min(kInputs, static_cast<int>(job.p.I) - first_input);
 
   using T = typename P::Element;
   const int64_t factor_stride = kToInput ? job.depth : job.operands.sample_stride;
   const int64_t input_stride = kToInput ? int64_t{job.columns} * job.depth : job.depth;
-  const T* factor = static_cast<const T*>(kToInput ? job.operands.weight : job.operands.u) +
-                    first_input * input_stride + k;
-  const int inputs = min(int64_t{kInputs}, job.p.I - first_input);
-  int64_t in_plane[kInputs];
+  const Stride<T> next_row(factor_stride), next_turn(kStride * factor_stride);
+  Stride<T> to_input[kInputs];
 #pragma unroll
-  for (int n = 0; n < kInputs; ++n) {
-    in_plane[n] = (first_input + min(n, inputs - 1)) * job.planes.stride_i;
-  }
+  for (int n = 1; n < kInputs; ++n) to_input[n] = Stride<T>(min(n, inputs - 1) * input_stride);
+  VoteGradients<kTarget, kInputs> gradients(a, inputs);
+
+  // What depends on the row is found once, and what depends on the place in the sum in each turn.
+  const int row_quad = min(row, (rows - 1) & ~3), start = piece * a.shape.piece_length;
+  const float* vector = a.vectors + Stride<float>(kToInput ? row_quad * job.state_size : row_quad);
+  const float* plane =
+      job.planes.data +
+      Stride<float>(first_input * job.planes.stride_i +
+                    (kToInput ? row_quad : a.pitch.quotient(row_quad) * job.planes.stride_j));
+  const T* factor = static_cast<const T*>(kToInput ? job.operands.weight : job.operands.u) +
+                    int64_t{first_input} * input_stride + k + P::factor_offset() +
+                    int64_t{start + 4 * lane_t()} * factor_stride;
 
   typename P::Sum sums[kInputs] = {};
-  const int end = min(length, (piece + 1) * a.shape.piece_length);
+  const int end = min(length, start + a.shape.piece_length);
 #pragma unroll 1
-  for (int start = piece * a.shape.piece_length; start < end; start += kStride) {
-    const int at = start + 4 * lane_t();
+  for (int turn = start; turn < end; turn += kStride) {
+    const int at = turn + 4 * lane_t(), quad = min(at, (length - 1) & ~3);
     typename P::Factor factors[kInputs];
 #pragma unroll
     for (int n = 0; n < kInputs; ++n) {
-      factors[n] = P::fetch(factor + n * input_stride + at * factor_stride, factor_stride,
-                            n < inputs ? end - at : 0);
+      factors[n] = P::fetch(n == 0 ? factor : factor + to_input[n], next_row, end - at);
     }
-    const int row_quad = min(row, (rows - 1) & ~3), sum_quad = min(at, (length - 1) & ~3);
-    GradientTile tiles[kInputs];
-    form_gradients<kTarget>(a, kToInput ? row_quad : sum_quad, kToInput ? sum_quad : row_quad,
-                            in_plane, tiles);
+    factor = factor + next_turn;
+    if constexpr (kToInput) {
+      gradients.form(vector + quad, plane + a.pitch.quotient(quad) * job.planes.stride_j);
+    } else {
+      gradients.form(vector + quad * job.state_size, plane + quad);
+    }
 #pragma unroll
-    for (int n = 0; n < kInputs; ++n) P::contract(tiles[n], factors[n], sums[n]);
+    for (int n = 0; n < kInputs; ++n) P::contract(gradients.tiles[n], factors[n], sums[n]);
   }
 
   const int pair = k + 2 * lane_t();
@@ -213,7 +242,7 @@ int64_t warps_per_piece(const Job& job, Target target, int64_t input_groups) {
 GradShape plan_grad(const Device& device, const Job& job, Primitive primitive, Target target) {
   GradShape shape{};
   shape.input_groups = ceil_div(
-      job.p.I, with_primitive(primitive, [](auto type) { return decltype(type)::kGradCapsules; }));
+      job.p.I, with_primitive(primitive, [](auto type) { return decltype(type)::kGradInputs; }));
   const int64_t warps = warps_per_piece(job, target, shape.input_groups);
   const int length = sum_length(job, target);
   // Pieces cost a launch, so a sum is cut only if it is long and the GPU at most half full.
@@ -233,19 +262,29 @@ void launch_grad(const Queue& queue, const Job& job, Primitive primitive, Target
                  const GradShape& shape, float* pieces) {
   const RouteParams& p = job.p;
   const View weight{p.grad_weight, DType::kFloat32, {}, 0, 0, 1};
-  const bool pairs = moves_in_packs(target == Target::kInput ? p.grad_u : weight, p.K, 2);
-  GradArgs a{job, shape, Terms::of(job), target, Divisor::of(job.pitch), pieces, pairs};
+  GradArgs a{};
+  a.job = job;
+  a.shape = shape;
   // The last chunk of the batch may be shorter than was planned.
   a.shape.pieces = ceil_div(sum_length(job, target), shape.piece_length);
-  a.shape.warps = warps_per_piece(job, target, shape.input_groups) * a.shape.pieces;
+  a.terms = Terms::of(job);
+  a.target = target;
+  a.pitch = Divisor::of(job.pitch);
+  a.steps = Divisor::of(job.depth / kStep);
+  a.input_groups = Divisor::of(shape.input_groups);
+  a.piece_count = Divisor::of(a.shape.pieces);
+  a.warps = warps_per_piece(job, target, shape.input_groups) * a.shape.pieces;
+  a.vectors = job.state + int64_t{job.gs_vector(p.first_backward_pass())} * job.columns;
+  a.pieces = pieces;
+  a.pairs = moves_in_packs(target == Target::kInput ? p.grad_u : weight, p.K, 2);
 
   const auto kernel = with_primitive(primitive, [target](auto type) -> void (*)(GradArgs) {
     using P = decltype(type);
     return target == Target::kInput ? grad_kernel<P, Target::kInput>
                                     : grad_kernel<P, Target::kWeight>;
   });
-  queue.launch("grad", kernel,
-               {ceil_div(a.shape.warps, shape.block_warps), shape.block_warps * kWarp}, a);
+  queue.launch("grad", kernel, {ceil_div(a.warps, shape.block_warps), shape.block_warps * kWarp},
+               a);
   if (a.shape.pieces > 1) {
     queue.launch("join pieces", join_pieces_kernel, queue.strided_grid(shape.piece_floats / 2), a);
   }

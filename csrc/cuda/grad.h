@@ -12,7 +12,7 @@ enum class Target { kInput, kWeight };
 
 // A warp takes 32 rows, a few inputs, one step of K and one piece of the sum.
 struct GradShape {
-  int64_t input_groups, warps;
+  int64_t input_groups;
   int block_warps;
   int pieces, piece_length;
   int64_t piece_floats;  // scratch for each piece, if there are several

@@ -7,6 +7,11 @@
 
 namespace fastcaps::cuda {
 
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
+
+// The shuffle tells the compiler that the lanes agree, so that it uses the warp's scalar registers.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp, 0); }
+
 // An aligned group of lanes. The whole warp must reach every reduction, so a group with nothing to
 // do takes part with empty loops.
 struct Lanes {
@@ -18,8 +23,11 @@ struct Lanes {
 
   template <class Combine>
   __device__ __forceinline__ float reduce(float x, Combine combine) const {
-#pragma unroll 1
-    for (int gap = size >> 1; gap > 0; gap >>= 1) x = combine(x, __shfl_xor_sync(~0u, x, gap));
+#pragma unroll
+    for (int gap = 1; gap < kWarp; gap *= 2) {
+      if (gap >= size) break;
+      x = combine(x, __shfl_xor_sync(~0u, x, gap));
+    }
     return x;
   }
 };

@@ -58,9 +58,17 @@ void plan_from_votes(const Device& device, Plan& plan) {
 
 void plan_from_weights(const Device& device, Plan& plan) {
   plan.family = Family::kSweep;
-  plan.logit_sweep = plan_sweep(device, plan.job, plan.primitive, Steps::kAll);
+  const auto sweep = [&](SweepMode mode, Steps steps) {
+    return plan_sweep(device, plan.job, plan.primitive, mode, steps);
+  };
+  const SweepMode mode = plan.job.backward ? SweepMode::kBackward : SweepMode::kForward;
+  plan.logit_sweep = sweep(mode, Steps::kAll);
   plan.fused = plan.logit_sweep.fits() && !plan.job.p.over_inputs;
-  if (!plan.fused) plan.logit_sweep = plan_sweep(device, plan.job, plan.primitive, Steps::kLogits);
+  if (!plan.fused) {
+    plan.logit_sweep = sweep(mode, Steps::kLogits);
+    plan.sum_sweep = sweep(SweepMode::kSum, Steps::kSum);
+  }
+  if (!plan.job.backward) plan.uniform_sweep = sweep(SweepMode::kUniform, Steps::kSum);
 }
 
 // The cost model: estimated cycles for the passes over the whole batch. Its constants are counted
@@ -117,7 +125,8 @@ Plan plan_dense(const Device& device, Plan recompute) {
   const bool recomputes =
       recompute.logit_sweep.fits() && estimate(device, recompute) <= estimate(device, store);
   Plan plan = recomputes ? recompute : store;
-  plan.sum_sweep = plan_sweep(device, plan.job, plan.primitive, Steps::kSum);
+  if (!recomputes)
+    plan.votes_sweep = plan_sweep(device, plan.job, plan.primitive, SweepMode::kVotes, Steps::kSum);
   if (plan.job.backward) {
     plan.input_grad = plan_grad(device, plan.job, plan.primitive, Target::kInput);
     plan.weight_grad = plan_grad(device, plan.job, plan.primitive, Target::kWeight);
@@ -146,6 +155,7 @@ Plan make_plan(const Device& device, const RouteParams& p, bool backward) {
   if (plan.family == Family::kStream) {
     choose_chunk(device, 0, plan.job);
     plan_from_votes(device, plan);
+    if (backward) plan.spread = plan_spread(plan.job);
   }
   return plan;
 }

@@ -16,19 +16,22 @@ struct Plan {
   Job job;  // for a full chunk of the batch, and with no scratch yet
   Family family;
   bool fused;  // one launch takes all the steps of a pass
-  StreamShape stream;
+  StreamShape stream, spread;
 
   // Dense weights only. Unless the family is kSweep, a sweep first stores the votes.
   Primitive primitive;
   DType operand_dtype;
   bool packs_u, packs_weight;
-  SweepShape sum_sweep, logit_sweep;
+  SweepShape votes_sweep, uniform_sweep, sum_sweep, logit_sweep;
   GradShape input_grad, weight_grad;
 
+  const SweepShape& sweep(Steps steps, bool uniform) const {
+    return steps != Steps::kSum ? logit_sweep : (uniform ? uniform_sweep : sum_sweep);
+  }
+
   // How many partial sums a launch leaves for each element.
-  int ranges(Steps steps) const {
-    if (family != Family::kSweep) return stream.ranges;
-    return steps == Steps::kSum ? sum_sweep.ranges : logit_sweep.ranges;
+  int ranges(Steps steps, bool uniform) const {
+    return family == Family::kSweep ? sweep(steps, uniform).ranges : stream.ranges;
   }
 };
 

@@ -1,8 +1,10 @@
 // The two small products that dense weights need, once per kind of arithmetic. Lane 4 g + t owns
 // the same results under each, so the kernels around them are written once.
 //
-// votes():    a warp multiplies 32 samples by 32 columns, 8 deep, from shared memory. The lane gets
-//             rows g + 8 m and the 8 columns of slot t.
+// votes():    a warp multiplies two panels in shared memory, of 32 samples and of 32 columns, 8
+// deep.
+//             The lane gets samples 4 g + m and the 8 columns of slot t. A panel is 4 slots of 8
+//             rows, kSlotRows apart, and the lane reads from u_offset() and w_offset() on.
 // contract(): a warp multiplies 32 rows, 16 deep, by a factor 8 wide in global memory. The lane
 //             brings its 4 rows at depths 4 t + n, and result() gives it columns 2 t and 2 t + 1.
 #pragma once
@@ -25,22 +27,33 @@ using GradientTile = float[4][4];
 __device__ __forceinline__ int lane_g() { return threadIdx.x % kWarp / 4; }
 __device__ __forceinline__ int lane_t() { return threadIdx.x % 4; }
 
+// Sample 4 g + m lies where the tensor cores expect column 2 m + g % 2 of slot g / 2.
+__device__ __forceinline__ int sample_of_row(int row) {
+  return row / 8 * 8 + row % 2 * 4 + row % 8 / 2;
+}
+
+template <int kSlotRows>
+__device__ __forceinline__ int first_row_of_g() {
+  return lane_g() / 2 * kSlotRows + lane_g() % 2;
+}
+
 struct Ffma {
   using Element = float;
+  static constexpr bool kIsTensorCore = false, kReadsPanelsAlike = false;
   static constexpr int kSlotRows = 9;  // the spare row puts the four slots in different banks
   static constexpr int kStages = 2;
-  static constexpr int kSweepWarps = 12;
-  static constexpr int kGradCapsules = 2;
+  static constexpr int kGradInputs = 2;
+
+  static __device__ __forceinline__ int u_offset() { return first_row_of_g<kSlotRows>() * kStep; }
+  static __device__ __forceinline__ int w_offset() { return lane_t() * kSlotRows * kStep; }
 
   template <bool kAdd>
   static __device__ __forceinline__ void votes(const float* u, const float* w, VoteTile& out) {
-    u += lane_g() * kStep;
-    w += lane_t() * kSlotRows * kStep;
 #pragma unroll
     for (int k = 0; k < kStep; k += 4) {
       Quad inputs[4];
 #pragma unroll
-      for (int m = 0; m < 4; ++m) inputs[m] = load<Quad>(u + 8 * m * kStep + k);
+      for (int m = 0; m < 4; ++m) inputs[m] = load<Quad>(u + 2 * m * kStep + k);
 #pragma unroll
       for (int c = 0; c < kStep; ++c) {
         const Quad weights = load<Quad>(w + c * kStep + k);
@@ -58,25 +71,29 @@ struct Ffma {
   // Too large to hold in registers ahead of its use.
   struct Factor {
     const float* rows;
-    int64_t stride;
+    Stride<float> stride;
     int count;
   };
   struct Sum {
     Quad at[4][2];
   };
 
-  // `rows` is the first of the lane's four rows, of which `count` exist.
-  static __device__ __forceinline__ Factor fetch(const float* rows, int64_t stride, int count) {
+  static __device__ __forceinline__ int factor_offset() { return 0; }
+
+  // `rows` is the first of the lane's four rows. Those past `count` are 0.
+  static __device__ __forceinline__ Factor fetch(const float* rows, Stride<float> stride,
+                                                 int count) {
     return {rows, stride, count};
   }
 
   static __device__ __forceinline__ void contract(const GradientTile& a, const Factor& b,
                                                   Sum& sum) {
+    const float* rows = b.rows;
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
+    for (int n = 0; n < 4; ++n, rows = rows + b.stride) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Quad row = n < b.count ? load<Quad>(b.rows + n * b.stride + 4 * half) : Quad{};
+        const Quad row = n < b.count ? load<Quad>(rows + 4 * half) : Quad{};
 #pragma unroll
         for (int m = 0; m < 4; ++m) add_scaled(sum.at[m][half], a[m][n], row);
       }
@@ -126,22 +143,24 @@ struct TensorCores {
   static constexpr bool kIsFloat = std::is_same_v<T, float>;
   static constexpr int kSlotRows = 10;  // a lane group reads two rows of each slot at once
   static constexpr int kStages = kIsFloat ? 3 : 4;
-  static constexpr int kSweepWarps = 16;
-  static constexpr int kGradCapsules = 4;
+  static constexpr bool kIsTensorCore = true, kReadsPanelsAlike = true;
+  static constexpr int kGradInputs = 4;
+
+  static __device__ __forceinline__ int u_offset() {
+    return first_row_of_g<kSlotRows>() * kStep + 2 * lane_t();
+  }
+  static __device__ __forceinline__ int w_offset() { return u_offset(); }
 
   // The instruction's depths t and t + 4 are fed with elements 2 t and 2 t + 1, and product n's
   // columns with columns 2 n and 2 n + 1 of each slot.
   template <bool kAdd>
   static __device__ __forceinline__ void votes(const T* u, const T* w, VoteTile& out) {
-    const int g = lane_g();
-    u += g * kStep + 2 * lane_t();
-    w += (g / 2 * kSlotRows + g % 2) * kStep + 2 * lane_t();
 #pragma unroll
     for (int m = 0; m < 4; m += 2) {
 #pragma unroll
       for (int n = 0; n < kStep; n += 2) {
         float c[4] = {};
-        multiply_rows(c, u + 8 * m * kStep, w + n * kStep);
+        multiply_rows(c, u + 2 * m * kStep, w + n * kStep);
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           float& vote = out[m + e / 2][n + e % 2];
@@ -154,15 +173,16 @@ struct TensorCores {
   // Gradients are TF32 for 16-bit inputs too: those convert exactly, and the gradient of a vote
   // keeps float32's range.
   using Factor = Pack<T, 4>;
+  static __device__ __forceinline__ int factor_offset() { return lane_g(); }
   struct Sum {
     Pair at[4];
   };
 
-  static __device__ __forceinline__ Factor fetch(const T* rows, int64_t stride, int count) {
+  static __device__ __forceinline__ Factor fetch(const T* rows, Stride<T> stride, int count) {
     Factor factor{};
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      if (n < count) factor[n] = rows[n * stride + lane_g()];
+    for (int n = 0; n < 4; ++n, rows = rows + stride) {
+      if (n < count) factor[n] = *rows;
     }
     return factor;
   }
@@ -201,9 +221,9 @@ struct TensorCores {
   // The compiler loads and converts each row once, however many products use it.
   static __device__ __forceinline__ void multiply_rows(float (&c)[4], const T* u, const T* w) {
     if constexpr (kIsFloat) {
-      multiply_floats(c, load<Pair>(u), load<Pair>(u + 8 * kStep), load<Pair>(w));
+      multiply_floats(c, load<Pair>(u), load<Pair>(u + 2 * kStep), load<Pair>(w));
     } else {
-      const uint32_t a[2] = {load<uint32_t>(u), load<uint32_t>(u + 8 * kStep)};
+      const uint32_t a[2] = {load<uint32_t>(u), load<uint32_t>(u + 2 * kStep)};
       if constexpr (std::is_same_v<T, __half>) {
         mma_f16(c, a, load<uint32_t>(w));
       } else {

@@ -28,6 +28,18 @@ __device__ __forceinline__ void store(void* address, V value) {
   *static_cast<V*>(address) = value;
 }
 
+// Hides where a value came from. Short of registers, the compiler would otherwise work it out anew
+// in every turn of a loop.
+__device__ __forceinline__ int computed_once(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+__device__ __forceinline__ int64_t computed_once(int64_t x) {
+  asm volatile("" : "+l"(x));
+  return x;
+}
+
 // A barrier among `threads` threads, whole warps. __syncthreads() has barrier 0; 15 is the last.
 __device__ __forceinline__ void team_barrier(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

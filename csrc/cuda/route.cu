@@ -52,7 +52,8 @@ class Router {
     job_.state = allocate(state_and_planes_);
     job_.planes.data = job_.state + state;
     if (resident) return;
-    const int64_t ranges = std::max(plan_.ranges(Steps::kSum), plan_.ranges(Steps::kAll));
+    const int64_t ranges = std::max(plan_.ranges(Steps::kSum, true),
+                                    plan_.ranges(plan_.fused ? Steps::kAll : Steps::kSum, false));
     job_.partials = allocate(ranges * job_.samples * job_.columns);
     if (plan_.family == Family::kStream && plan_.stream.in_global) {
       regions_ = allocate(plan_.stream.blocks(job_.samples) * plan_.stream.region);
@@ -83,10 +84,12 @@ class Router {
     }
     launch_pack(queue_, job_, packed_);
     packed_.weight = nullptr;  // the first chunk's copy serves them all
-    // The products read samples in fours, and no kernel writes those that pad the last four.
-    const bool reads_fours = job_.backward || (plan_.family == Family::kSweep && !plan_.fused);
-    if (reads_fours && job_.samples % 4 != 0) queue_.zero(job_.state, state_and_planes_);
-    if (job_.votes) launch_votes(queue_, job_, plan_.primitive, plan_.sum_sweep);
+    // Grad reads samples in fours. Only sweeps write the planes of those that pad the last four.
+    if (job_.backward && job_.samples % 4 != 0) {
+      const bool sweeps = plan_.family == Family::kSweep;
+      queue_.zero(job_.state, sweeps ? job_.planes.data - job_.state : state_and_planes_);
+    }
+    if (job_.votes) launch_sweep(queue_, job_, plan_.primitive, plan_.votes_sweep, 0);
   }
 
   void run_passes() {
@@ -100,14 +103,13 @@ class Router {
         launch_softmax(queue_, job_, pass);
       }
       if (last == Steps::kAll || job_.needs_sum(pass)) take(last, pass);
-      if (job_.needs_sum(pass)) launch_finish(queue_, job_, pass, plan_.ranges(last));
+      if (job_.needs_sum(pass)) launch_finish(queue_, job_, pass, plan_.ranges(last, uniform));
     }
   }
 
   void take(Steps steps, int pass) {
     if (plan_.family == Family::kSweep) {
-      const SweepShape& shape = steps == Steps::kSum ? plan_.sum_sweep : plan_.logit_sweep;
-      launch_sweep(queue_, job_, plan_.primitive, shape, steps, pass);
+      launch_sweep(queue_, job_, plan_.primitive, plan_.sweep(steps, job_.is_uniform(pass)), pass);
     } else {
       launch_stream(queue_, job_, plan_.stream, steps, pass, regions_);
     }
@@ -116,7 +118,7 @@ class Router {
   void write_gradients() {
     if (plan_.family != Family::kResident) {
       if (p_.grad_prior) launch_prior_gradient(queue_, job_);
-      if (p_.grad_u.data && !dense_) launch_spread(queue_, job_, plan_.stream);
+      if (p_.grad_u.data && !dense_) launch_spread(queue_, job_, plan_.spread);
     }
     if (p_.grad_u.data && dense_) {
       launch_grad(queue_, job_, plan_.primitive, Target::kInput, plan_.input_grad, pieces_);

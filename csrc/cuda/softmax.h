@@ -1,6 +1,8 @@
 // The softmax and its Jacobian along one line of logits, which a group of threads shares.
 #pragma once
 
+#include <cfloat>
+
 #include "cuda/device.h"
 #include "cuda/job.h"
 #include "cuda/lanes.h"
@@ -9,7 +11,7 @@ namespace fastcaps::cuda {
 
 // What to subtract from a line's logits, given their maximum.
 __device__ __forceinline__ float softmax_shift(float peak, bool leaky) {
-  return leaky ? fmaxf(peak, 0.0f) : (peak == -INFINITY ? 0.0f : peak);
+  return fmaxf(peak, leaky ? 0.0f : -FLT_MAX);
 }
 
 // What to multiply its exponentials by, given their sum. A line with nothing left gets 0.

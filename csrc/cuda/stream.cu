@@ -75,9 +75,9 @@ class Region {
   template <class Body>
   __device__ __forceinline__ void each_by(const Lanes& lanes, int count, Body body) const {
     const int log_size = __popc(lanes.size - 1);
-    const int warp = share_.thread & -kWarp, lane = share_.thread & (kWarp - 1);
+    const int lane = lane_index();
 #pragma unroll 1
-    for (int first = warp >> log_size; first < (share_.idle ? 0 : count);
+    for (int first = share_.warp_thread >> log_size; first < (share_.idle ? 0 : count);
          first += a_.shape.threads >> log_size) {
       const int n = first + (lane >> log_size);
       body(n < count ? n : 0, n >= count);
@@ -93,34 +93,51 @@ class Region {
     });
   }
 
-  // A lane, or for long votes a group, holds one pair. Lanes start at different quads of their
-  // votes, chosen so that eight neighbours read different banks.
+  // A lane, or for long votes a group, holds one output and a few inputs. Lanes start at different
+  // quads of their votes, chosen so that eight neighbours read different banks.
   __device__ __forceinline__ void form_logits(const Tile& tile, const float* keys, const float* gs,
                                               float* logits) const {
     const Job& job = a_.job;
     const Lanes lanes(a_.dot_lanes);
-    const SampleOptions options(job.p, job.first + b());
-    const int start = 4 * (share_.thread % 8 * a_.bank_period / 8 + lanes.lane);
-    each_by(lanes, tile.inputs * a_.outputs.value, [&](int n, bool idle) {
-      const int i = a_.outputs.quotient(n), j = n - i * a_.outputs.value;
+    const int start = 4 * ((share_.thread & 7) * a_.bank_period >> 3) + 4 * lanes.lane;
+    const int step = (tile.inputs + kInputsAtOnce - 1) / kInputsAtOnce;
+    each_by(lanes, step * a_.outputs.value, [&](int pair, bool idle) {
+      const int first = a_.outputs.quotient(pair), j = pair - first * a_.outputs.value;
       idle = idle || j >= tile.outputs;
-      const float* vote = memory_ + i * stride_i_ + j * stride_j_;
-      float logit = 0.0f, gc = 0.0f;
+      const float* votes[kInputsAtOnce];
+#pragma unroll
+      for (int n = 0; n < kInputsAtOnce; ++n) {
+        votes[n] = memory_ + min(first + n * step, tile.inputs - 1) * stride_i_ + j * stride_j_;
+      }
+      float logit[kInputsAtOnce] = {}, gc[kInputsAtOnce] = {};
 #pragma unroll 1
       for (int left = idle ? 0 : job.pitch - 4 * lanes.lane, d = start; left > 0;) {
-        const Quad x = load<Quad>(vote + d);
-        logit += dot(x, load<Quad>(keys + j * job.pitch + d));
-        if constexpr (kBackward) gc += dot(x, load<Quad>(gs + j * job.pitch + d));
+        const Quad key = load<Quad>(keys + j * job.pitch + d);
+        const Quad gradient = kBackward ? load<Quad>(gs + j * job.pitch + d) : Quad{};
+#pragma unroll
+        for (int n = 0; n < kInputsAtOnce; ++n) {
+          const Quad vote = load<Quad>(votes[n] + d);
+          logit[n] = dot(vote, key, logit[n]);
+          if constexpr (kBackward) gc[n] = dot(vote, gradient, gc[n]);
+        }
         left -= 4 * lanes.size;
         d = d + 4 * lanes.size == job.pitch ? 0 : d + 4 * lanes.size;
       }
-      logit = sum_over(lanes, logit);
-      if constexpr (kBackward) gc = sum_over(lanes, gc);
-      if (idle || lanes.lane > 0) return;
-      if (job.has_offsets()) logit += options.logit_offset(tile.first_i + i, tile.first_j + j);
-      logits[n] = logit;
-      if constexpr (kBackward) logits[plane_size() + n] = gc;
+#pragma unroll
+      for (int n = 0; n < kInputsAtOnce; ++n, pair += step * a_.outputs.value) {
+        if (lanes.size > 1) {
+          logit[n] = sum_over(lanes, logit[n]);
+          if constexpr (kBackward) gc[n] = sum_over(lanes, gc[n]);
+        }
+        if (idle || lanes.lane > 0 || first + n * step >= tile.inputs) continue;
+        logits[pair] = logit[n];
+        if constexpr (kBackward) logits[plane_size() + pair] = gc[n];
+      }
     });
+    if (!job.has_offsets()) return;
+    __syncthreads();
+    const SampleOptions options(job.p, job.first + b());
+    each_pair(tile, [&](int n, int64_t i, int j) { logits[n] += options.logit_offset(i, j); });
   }
 
   // The tile must hold whole lines.
@@ -171,10 +188,11 @@ class Region {
   }
 
   // For a resident sample, whose whole state is at vectors().
-  __device__ __forceinline__ void finish(int pass) const {
+  template <bool kShared, class Body>
+  __device__ __forceinline__ void each_output(Body body) const {
     const Lanes lanes(a_.finish_lanes);
     each_by(lanes, a_.job.p.J, [&](int j, bool idle) {
-      OutputCapsule(a_.job, lanes, vectors(), b(), j, idle).template finish<kBackward>(pass);
+      body(OutputCapsule<kBackward, kShared>(a_.job, lanes, vectors(), b(), j, idle));
     });
   }
 
@@ -183,9 +201,6 @@ class Region {
   }
 
  private:
-  static __device__ __forceinline__ float dot(const Quad& x, const Quad& y) {
-    return fmaf(x[3], y[3], fmaf(x[2], y[2], fmaf(x[1], y[1], x[0] * y[0])));
-  }
   __device__ __forceinline__ float* sums() const { return memory_ + a_.shape.sums_at; }
 
   const StreamArgs& a_;
@@ -215,6 +230,7 @@ __device__ __forceinline__ void write_resident_gradients(const StreamArgs& a,
     region.copy(region.vectors(), job.state + region.b() * job.state_size,
                 job.vector_count() * job.columns);
     region.each_pair(tile, [&](int n, int64_t i, int j) {
+#pragma unroll 1
       for (int term = 0; term < a.terms.count; ++term) {
         *job.planes.at(term, region.b(), i, j) = region.plane(term)[n];
       }
@@ -228,7 +244,7 @@ __device__ __forceinline__ void write_resident_gradients(const StreamArgs& a,
 }
 
 // Every pass, in either direction, for samples whose votes, planes and state stay in shared memory.
-template <bool kBackward>
+template <bool kBackward, bool kShared>
 __global__ void __launch_bounds__(kMostThreads, 2)
     resident_kernel(const __grid_constant__ StreamArgs a) {
   const Job& job = a.job;
@@ -236,7 +252,9 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   const Region<kBackward> region(a, first_sample, shared_memory());
   const Tile tile{0, 0, a.shape.tile_inputs, a.shape.tile_outputs};
   load_tiles(job, a.shape, a.votes, first_sample, tile, shared_memory());
-  if (job.needs_start()) region.finish(kBeforePasses);
+  if (job.needs_start()) {
+    region.template each_output<kShared>([](const auto& output) { output.start(); });
+  }
   __syncthreads();
 
 #pragma unroll 1
@@ -254,10 +272,9 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     if (!job.needs_sum(pass)) continue;
     region.add_to_sums(tile, uniform ? nullptr : region.plane(job.summed_plane(pass)), true);
     __syncthreads();
-    region.store_sums(tile.outputs,
-                      [&](int j) { return OutputCapsule::total(job, region.vectors(), j); });
+    region.store_sums(tile.outputs, [&](int j) { return output_total(job, region.vectors(), j); });
     __syncthreads();
-    region.finish(pass);
+    region.template each_output<kShared>([pass](const auto& output) { output.finish(pass); });
     __syncthreads();
   }
   if constexpr (kBackward) write_resident_gradients(a, region, first_sample, tile);
@@ -319,18 +336,16 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   region.store_sums(block.outputs, [&](int j) { return partial + first_column + j * job.pitch; });
 }
 
-// grad_u from the planes and state in global memory. A thread holds one element or quad at a time.
-__global__ void __launch_bounds__(kMostThreads, 2)
+// grad_u from the planes and state in global memory. A thread holds an element or a quad, of a few
+// inputs.
+__global__ void __launch_bounds__(kMostThreads / 2, 2)
     spread_kernel(const __grid_constant__ StreamArgs a) {
   const Job& job = a.job;
   const Block block(a);
   const Share share(job, a.shape, block.first_sample, a.gradient.samples_innermost);
-#pragma unroll 1
-  for (int64_t first = block.first_i; first < block.end_i; first += a.shape.tile_inputs) {
-    spread<int64_t>(a, share, block.tile(a.shape, first),
-                    {job.planes.at(0, share.b, 0, 0), job.planes.stride_plane,
-                     job.state + share.b * job.state_size});
-  }
+  spread<int64_t>(a, share, block.tile(a.shape, block.first_i),
+                  {job.planes.at(0, share.b, 0, 0), job.planes.stride_plane,
+                   job.state + share.b * job.state_size});
 }
 
 StreamArgs arguments(const Job& job, const StreamShape& shape) {
@@ -349,7 +364,9 @@ StreamArgs arguments(const Job& job, const StreamShape& shape) {
   a.outputs = Divisor::of(outputs);
   a.quads = Divisor::of(quads);
   a.tile_quads = Divisor::of(int64_t{outputs} * quads);
-  a.dot_lanes = quads < 32 ? 1 : power_of_two_below(quads / 4, kWarp);
+  const int64_t dots = ceil_div(shape.tile_inputs, kInputsAtOnce) * outputs;
+  const bool shares_dots = quads >= 32 || (quads >= 8 && 4 * dots <= shape.threads);
+  a.dot_lanes = shares_dots ? std::max(8, power_of_two_below(quads / 4, kWarp)) : 1;
   a.bank_period = a.dot_lanes == 1 ? std::gcd(quads, 8) : 0;
   // As many lanes as keep the threads busy. Shared weights are read along their rows.
   const auto lanes = [&](int64_t items, int64_t length) {
@@ -357,8 +374,8 @@ StreamArgs arguments(const Job& job, const StreamShape& shape) {
   };
   const int inputs = shape.tile_inputs;
   a.softmax_lanes = p.over_inputs ? lanes(outputs, inputs) : lanes(inputs, outputs);
-  a.finish_lanes = p.votes == Votes::kShared ? power_of_two_above(job.work_pitch, kWarp)
-                                             : lanes(outputs, job.pitch);
+  a.finish_lanes =
+      p.votes == Votes::kShared ? power_of_two_above(job.work_pitch, kWarp) : lanes(outputs, quads);
   return a;
 }
 
@@ -370,7 +387,10 @@ Grid grid_of(const Job& job, const StreamShape& shape) {
 }  // namespace
 
 void launch_resident(const Queue& queue, const Job& job, const StreamShape& shape) {
-  queue.launch("resident", job.backward ? resident_kernel<true> : resident_kernel<false>,
+  void (*const kernels[2][2])(StreamArgs) = {
+      {resident_kernel<false, false>, resident_kernel<false, true>},
+      {resident_kernel<true, false>, resident_kernel<true, true>}};
+  queue.launch("resident", kernels[job.backward][job.p.votes == Votes::kShared],
                grid_of(job, shape), arguments(job, shape));
 }
 
@@ -387,11 +407,7 @@ void launch_stream(const Queue& queue, const Job& job, const StreamShape& shape,
 }
 
 void launch_spread(const Queue& queue, const Job& job, const StreamShape& shape) {
-  StreamShape spread = shape;
-  if (job.p.votes == Votes::kShared) spread.output_tiles = 1;
-  Grid grid = grid_of(job, spread);
-  grid.shared_bytes = 0;
-  queue.launch("spread", spread_kernel, grid, arguments(job, spread));
+  queue.launch("spread", spread_kernel, grid_of(job, shape), arguments(job, shape));
 }
 
 }  // namespace fastcaps::cuda

@@ -7,6 +7,9 @@
 
 namespace fastcaps::cuda {
 
+// Inputs that a thread handles at once: their loads overlap, and they share vectors and indices.
+constexpr int kInputsAtOnce = 4;
+
 // A block takes a few samples, with `threads` threads each, and a range of tiles of their votes.
 struct StreamShape {
   int samples, threads;
@@ -34,6 +37,7 @@ void launch_stream(const Queue& queue, const Job& job, const StreamShape& shape,
                    int pass, float* regions);
 
 // The gradient of given votes, or of the u of shared weights, after the passes.
+StreamShape plan_spread(const Job& job);
 void launch_spread(const Queue& queue, const Job& job, const StreamShape& shape);
 
 // The votes as a tensor. Where stride_j is 0, a tile holds one vote for all outputs.

@@ -44,8 +44,12 @@ int room_for(const Device& device, int blocks) {
   return (device.shared_per_multiprocessor / blocks - reserved) / sizeof(float);
 }
 
-int samples_for_sectors(const Job& job) {
-  if (!has_samples_innermost(job, routed_view(job))) return 1;
+int64_t few_outputs(const Job& job) {
+  return std::clamp<int64_t>(kTileVotes / 16 / job.pitch, 1, job.p.J);
+}
+
+int samples_for_sectors(const Job& job, const View& view) {
+  if (!has_samples_innermost(job, view)) return 1;
   return power_of_two_below(job.samples, kSectorSamples);
 }
 
@@ -82,7 +86,9 @@ StreamShape plan_resident(const Device& device, const Job& job) {
   const RouteParams& p = job.p;
   const int64_t elements = p.I * job.columns;
   // A few large samples are better spread over the GPU, at two launches a pass.
-  if (elements > 4 * kTileVotes && job.samples < device.multiprocessors / 2) return {};
+  const int64_t weights = p.votes == Votes::kShared ? p.J * p.D * p.K : 0;
+  if (elements + 4 * weights > 4 * kTileVotes && job.samples < device.multiprocessors / 2)
+    return {};
 
   StreamShape shape{};
   shape.output_tiles = shape.ranges = 1;
@@ -92,8 +98,8 @@ StreamShape plan_resident(const Device& device, const Job& job) {
   const int64_t spare = job.samples / (4 * device.multiprocessors);
   const int64_t work = spare > 0 ? elements : 4 * elements;
   const int together = power_of_two_below(spare, kBlockThreads / 2 / threads_for(work, 2));
-  for (shape.samples = std::max(samples_for_sectors(job), together); shape.samples > 0;
-       shape.samples /= 2) {
+  for (shape.samples = std::max(samples_for_sectors(job, routed_view(job)), together);
+       shape.samples > 0; shape.samples /= 2) {
     shape.threads = threads_for(work, shape.samples);
     const int64_t floats = shape.samples * lay_out(job, true, p.I, p.J, shape);
     if (floats <= room_for(device, shape.samples > 1 ? 2 : 1)) break;
@@ -104,9 +110,8 @@ StreamShape plan_resident(const Device& device, const Job& job) {
 StreamShape plan_stream(const Device& device, const Job& job) {
   const RouteParams& p = job.p;
   const int64_t wanted_blocks = 2 * device.multiprocessors;
-  const int samples = samples_for_sectors(job);
+  const int samples = samples_for_sectors(job, routed_view(job));
   const int64_t inputs = ceil_div(p.I, ceil_div(wanted_blocks, ceil_div(job.samples, samples)));
-  const int64_t few_outputs = std::clamp<int64_t>(kTileVotes / 16 / job.pitch, 1, p.J);
 
   // In order of preference: whole sectors, a second block to hide the loads, every output in a
   // tile.
@@ -116,7 +121,7 @@ StreamShape plan_stream(const Device& device, const Job& job) {
     fits = fit_tile(job, together, inputs, p.J, room_for(device, 2), shape);
   }
   fits = fits || fit_tile(job, 1, inputs, p.J, room_for(device, 1), shape) ||
-         fit_tile(job, 1, p.I, few_outputs, room_for(device, 2), shape) ||
+         fit_tile(job, 1, p.I, few_outputs(job), room_for(device, 2), shape) ||
          fit_tile(job, 1, p.I, 1, room_for(device, 1), shape);
   shape.in_global = !fits;
 
@@ -131,6 +136,24 @@ StreamShape plan_stream(const Device& device, const Job& job) {
   shape.range_inputs = std::max<int64_t>(shape.range_inputs, ceil_div(shape.tile_inputs, 2));
   const int64_t tiles = ceil_div(shape.range_inputs, shape.tile_inputs);
   lay_out(job, false, ceil_div(shape.range_inputs, tiles), shape.tile_outputs, shape);
+  shape.ranges = ceil_div(p.I, shape.range_inputs);
+  return shape;
+}
+
+// One small tile a block, and no shared memory. With shared weights a thread visits every output.
+StreamShape plan_spread(const Job& job) {
+  const RouteParams& p = job.p;
+  const bool shared = p.votes == Votes::kShared;
+  StreamShape shape{};
+  shape.samples = samples_for_sectors(job, p.grad_u);
+  shape.threads = std::max(kWarp, 128 / shape.samples);
+  shape.tile_outputs = shared ? p.J : few_outputs(job);
+  shape.output_tiles = ceil_div(p.J, shape.tile_outputs);
+  const int64_t row_quads = (shared ? 1 : shape.tile_outputs) * job.pitch / 4;
+  const int64_t least = p.grad_u.stride_i == 1 ? kWarp : 1;
+  shape.tile_inputs =
+      std::min({kInputsAtOnce * std::max(least, shape.threads / row_quads), p.I, INT32_MAX / p.J});
+  shape.range_inputs = shape.tile_inputs;
   shape.ranges = ceil_div(p.I, shape.range_inputs);
   return shape;
 }

@@ -1,6 +1,6 @@
 """Runs the unchanged CUDA kernels and their planner on the CPU, a fibre for each thread.
 
-`native.using(library())` sends CPU tensors to them. They see an H100, unless `device` says otherwise.
+`native.using(library())` sends CPU tensors to them. They see an H100, or what `device` says.
 """
 
 import contextlib
@@ -74,7 +74,7 @@ def _integers(*values):
 
 
 def kernel_name(demangled):
-    """A kernel's short name, the same from nvcc as from the host compiler; None for other symbols."""
+    """A kernel's short name, the same from nvcc and the host compiler; None for other symbols."""
     plain = re.sub(r"fastcaps::cuda::|\(anonymous namespace\)::| ", "", demangled)
     match = re.fullmatch(r"(?:void)?(\w+)_kernel(<.*>)?\(\w*\)", plain)
     return match and match[1] + (match[2] or "")
@@ -116,7 +116,7 @@ def device(gpu=GPUS["H100"], *, compiled=None, reverse=False, audit=False, error
 
 
 def plan(votes, sizes, *, dtype="float32", passes=3, over_inputs=False, backward=False):
-    """Records the launches for sizes (B, I, J, K, D) without running them; returns scratch bytes."""
+    """Records the launches for sizes (B, I, J, K, D), running none. Returns the scratch bytes."""
     kind = ["dense", "shared", "given"].index(votes)
     element = ["float32", "bfloat16", "float16"].index(dtype)
     dry_run = library().emulator_plan

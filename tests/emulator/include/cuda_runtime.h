@@ -28,10 +28,16 @@ inline float __uint_as_float(uint32_t x) { return __builtin_bit_cast(float, x); 
 inline void __syncthreads() { emulator::barrier(0, blockDim.x); }
 inline void __syncwarp() { emulator::exchange(emulator::Collective::kSync, {}); }
 
-inline float __shfl_xor_sync(unsigned mask, float x, int gap) {
+template <class T>
+T __shfl_sync(unsigned mask, T x, int lane) {
   if (mask != ~0u) emulator::fault("a shuffle among part of a warp");
-  const auto* lanes = emulator::exchange(emulator::Collective::kShuffle, {{__float_as_uint(x)}});
-  return __uint_as_float(lanes[threadIdx.x % 32 ^ gap].at[0]);
+  const emulator::Words mine{{__builtin_bit_cast(uint32_t, x)}};
+  return __builtin_bit_cast(T,
+                            emulator::exchange(emulator::Collective::kShuffle, mine)[lane].at[0]);
+}
+
+inline float __shfl_xor_sync(unsigned mask, float x, int gap) {
+  return __shfl_sync(mask, x, threadIdx.x % 32 ^ gap);
 }
 
 enum cudaError_t {

@@ -36,6 +36,9 @@ void wait_for_copies() {
   emulator::wait_for_copies(kPending);
 }
 
+inline int computed_once(int x) { return x; }
+inline int64_t computed_once(int64_t x) { return x; }
+
 inline void team_barrier(int barrier, int threads) { emulator::barrier(barrier, threads); }
 
 inline float fast_exp(float x) {
