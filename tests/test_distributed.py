@@ -1,6 +1,7 @@
 """Two gloo processes on loopback get the gradients of one process on the whole batch."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -26,7 +27,6 @@ def test_ddp_and_fsdp_under_torchrun():
 
 
 def worker():
-    dist.init_process_group("gloo")
     torch.manual_seed(0)
     whole = torch.nn.Sequential(
         fastcaps.PrimaryCapsules(2, 3, 4, 2),
@@ -51,9 +51,11 @@ def worker():
             grad = found.grad.full_tensor() if model is sharded else found.grad
             torch.testing.assert_close(grad, expected.grad)
         print("gradients agree", flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    dist.init_process_group("gloo")
     with fastcaps.use_backend("fused"):
         worker()
+    gc.collect()  # a wrapper that outlives its group can hang at exit
+    dist.destroy_process_group()

@@ -70,7 +70,11 @@ FASTCAPS_INLINE Quad load_quad(const uint16_t* from) {
 }
 FASTCAPS_INLINE void store_quad(uint32_t* to, Quad bits) { store(to, bits); }
 FASTCAPS_INLINE void store_quad(uint16_t* to, Quad bits) {
+#if defined(__SSE4_1__)
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi32((__m128i)bits, (__m128i)bits));
+#else
   store(to, __builtin_convertvector(bits, ShortQuad));
+#endif
 }
 
 // The vector whose lanes 4q to 4q + 3 are quad(q).
@@ -87,6 +91,21 @@ FASTCAPS_INLINE Bits join_quads(Source quad) {
   Quad quads[kLanes / 4];
   for (int q = 0; q < kLanes / 4; ++q) quads[q] = quad(q);
   return load<Bits>(quads);
+#endif
+}
+
+FASTCAPS_INLINE Quad quad_of(Bits all, int q) {
+#if defined(__AVX512F__) && FASTCAPS_LANES == 16
+  const __m512 x = (__m512)all;
+  return (Quad)(q == 0   ? _mm512_maskz_extractf32x4_ps(0xf, x, 0)
+                : q == 1 ? _mm512_maskz_extractf32x4_ps(0xf, x, 1)
+                : q == 2 ? _mm512_maskz_extractf32x4_ps(0xf, x, 2)
+                         : _mm512_maskz_extractf32x4_ps(0xf, x, 3));
+#elif defined(__AVX__) && FASTCAPS_LANES == 8
+  return (Quad)(q == 0 ? _mm256_castps256_ps128((__m256)all)
+                       : _mm256_extractf128_ps((__m256)all, 1));
+#else
+  return Quad{all[4 * q], all[4 * q + 1], all[4 * q + 2], all[4 * q + 3]};
 #endif
 }
 
@@ -186,11 +205,7 @@ FASTCAPS_INLINE void write_columns(const Span& span, const Rows& rows, Flags pre
       Bits block[4] = {column(k), column(k + 1), column(k + 2), column(k + 3)};
       transpose_quads(block);
       FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
-        const Bits& b = block[l % 4];
-        const int q = l / 4 * 4;
-        if (owners >> l & 1) {
-          store_quad(data + k + at.offset[l], Quad{b[q], b[q + 1], b[q + 2], b[q + 3]});
-        }
+        if (owners >> l & 1) store_quad(data + k + at.offset[l], quad_of(block[l % 4], l / 4));
       }
     }
   };

@@ -62,6 +62,6 @@ def refusing_overcommit(device: torch.device) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    refused = "can't allocate memory" in str(error) or "bad_alloc" in str(error)
+    # PyTorch's CPU allocator and our operators raise a plain RuntimeError.
+    refused = re.search("can't allocate memory|bad_alloc|out of memory", str(error)) is not None
     return refused or isinstance(error, torch.OutOfMemoryError | MemoryError)

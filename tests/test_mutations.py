@@ -1,0 +1,122 @@
+"""Plants one plausible fault at a time in a copy of the kernels, and expects a test to fail."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import native
+import pytest
+
+pytestmark = pytest.mark.mutation
+
+# name: file, right text, wrong text. Spacing does not count, and the first match is taken.
+FAULTS = {
+    "cpu: last steps dropped": ("cpu/job.h", "for (; step < steps.end; ++step)", "if (false)"),
+    "cpu: last columns dropped": (
+        "cpu/products.h",
+        "if constexpr (kColumns > 1)",
+        "if constexpr (false)",
+    ),
+    "cpu: last piece dropped": (
+        "cpu/finish.h",
+        "count_ * job_.routed, job_.plan.pieces,",
+        "count_ * job_.routed, max<int64_t>(1, job_.plan.pieces - 1),",
+    ),
+    "cpu: a slice's weight gradient dropped": (
+        "cpu/route.h",
+        "partials + extra * count;",
+        "partials + (extra - 1) * count;",
+    ),
+    "cpu: chunks overwrite the weight gradient": ("cpu/route.h", "index == mine.begin", "true"),
+    "cpu: a part of du dropped": ("cpu/route.h", "int64_t part = 1;", "int64_t part = 2;"),
+    "cpu: softmax's Jacobian lacks its mean": ("cpu/sweep.h", "(gb(n, j) - mean[n])", "gb(n, j)"),
+    "cpu: softmax lacks its maximum": ("cpu/sweep.h", "max(peak[n], c(n, j))", "Vec{}"),
+    "cpu: running softmax not rescaled": ("cpu/sweep.h", "sum * factors[j]", "sum"),
+    "cpu: no gb V term": ("cpu/grad.h", "count, job.slots.terms,", "count, job.slots.passes,"),
+    "cpu: the mask multiplies": (
+        "cpu/transfer.h",
+        "= keep(present, x);",
+        "= x * keep(present, splat(1));",
+    ),
+    "cpu: bfloat16 truncated": ("cpu/transfer.h", "bits + 0x7fffu + (bits >> 16 & 1u)", "bits"),
+    "cpu: squash's Jacobian lacks its radial term": (
+        "cpu/squash.h",
+        "+ along * (x[d] * scale)",
+        "",
+    ),
+    "cuda: no barrier before the sweep's softmax": ("cuda/exchange.h", "team_.sync(); if", "if"),
+    "cuda: no barrier after the sweep's softmax": (
+        "cuda/exchange.h",
+        "leaky); team_.sync();",
+        "leaky);",
+    ),
+    "cuda: copies not awaited": ("cuda/ring.h", "wait_for_copies<P::kStages - 2>();", ""),
+    "cuda: no barrier before teams add up": (
+        "cuda/sweep.cu",
+        "put(sums); __syncthreads();",
+        "put(sums);",
+    ),
+    "cuda: last team dropped": (
+        "cuda/sweep.cu",
+        "team < a.shape.teams;",
+        "team < a.shape.teams - 1;",
+    ),
+    "cuda: softmax's Jacobian lacks its mean": ("cuda/exchange.h", "(gb[n] - mean)", "gb[n]"),
+    "cuda: no barrier after the resident softmax": (
+        "cuda/stream.cu",
+        "pass, c); __syncthreads();",
+        "pass, c);",
+    ),
+    "cuda: no barrier after the stream's softmax": (
+        "cuda/stream.cu",
+        "a.pass, region.plane(0)); __syncthreads();",
+        "a.pass, region.plane(0));",
+    ),
+    "cuda: gV reaches one pass only": ("cuda/finish.h", "running()[d] + gradient", "gradient"),
+    "cuda: grad drops a term": (
+        "cuda/grad.cu",
+        "term < a_.terms.count;",
+        "term < a_.terms.count - 1;",
+    ),
+    "cuda: squash drops its last block": (
+        "cuda/squash.cu",
+        "ceil_div(p.outer * p.inner,",
+        "ceil_div(p.outer * p.inner / 2 + 1,",
+    ),
+}
+
+SUITES = ["test_routing.py", "test_squash.py", "test_hard_numbers.py"]
+
+
+@pytest.fixture(scope="module")
+def copy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("planted")
+    shutil.copytree(native.CSRC, folder / "csrc")
+    return folder
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_it_is_caught(copy, name):
+    file, right, wrong = FAULTS[name]
+    source = (native.CSRC / file).read_text()
+    faulty, found = re.subn(r"\s+".join(map(re.escape, right.split())), wrong, source, count=1)
+    assert found, f"{file} no longer has the text to replace"
+    if name.startswith("cpu"):
+        chosen = [*SUITES, "-k", "8-lanes"]
+    else:
+        chosen = ["test_emulator.py", *SUITES, "-k", "emulator and not long_axes"]
+    (copy / "csrc" / file).write_text(faulty)
+    try:
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-p", "no:cacheprovider", *chosen],
+            cwd=native.TESTS,
+            env=os.environ | {"FASTCAPS_PLANTED": str(copy)},
+            capture_output=True,
+            text=True,
+        )
+    finally:
+        (copy / "csrc" / file).write_text(source)
+    assert "ninja" not in done.stdout and "error" not in done.stdout.splitlines()[-1], done.stdout  # noqa: PT018
+    assert done.returncode < 0 or "1 failed" in done.stdout, done.stdout
