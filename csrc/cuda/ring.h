@@ -15,7 +15,9 @@ struct WarpTile {
 
 // A few stages of shared memory that belong to one warp. A stage holds one step of one input: a
 // panel of u, then one of W. Rows past the end repeat the last, and give votes that no one uses.
-template <class P, bool kOneStep>
+// With kSplitSlots, lane t gets columns 4 t to 4 t + 3 of each half of the tile instead of slot t,
+// so that the warp can store them in whole sectors.
+template <class P, bool kOneStep, bool kSplitSlots = false>
 class VoteRing {
   using T = typename P::Element;
   static constexpr int kChunk = 16 / sizeof(T);  // elements in one copy
@@ -37,7 +39,8 @@ class VoteRing {
     for (int round = 0; round < kRounds; ++round) {
       const int row = first_row + round * kWarp / kRounds;
       const int sample = min(tile.sample + sample_of_row(row), job.samples - 1);
-      const int column = min(tile.slot * kStep + row, job.columns - 1);
+      const int tile_column = kSplitSlots ? row / 8 * 4 + row % 4 + row % 8 / 4 * 16 : row;
+      const int column = min(tile.slot * kStep + tile_column, job.columns - 1);
       u_[round] = static_cast<const T*>(job.operands.u) + sample * job.operands.sample_stride +
                   tile.first_input * depth() + k;
       w_[round] = static_cast<const T*>(job.operands.weight) +

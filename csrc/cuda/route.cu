@@ -146,7 +146,9 @@ void route_backward(const RouteParams& p, Context& context) { Router(p, true, co
 
 void squash(const SquashParams& p, Context& context) { launch_squash(Queue(context.stream()), p); }
 
-void describe_route(const RouteParams& p, char* text, size_t capacity) {
+void describe_route(const RouteParams& sizes, char* text, size_t capacity) {
+  RouteParams p = sizes;
+  if (!p.u.data) p.u.stride_j = p.D;  // sizes alone stand for votes that are not expanded
   std::snprintf(text, capacity, "%s", describe(make_plan(current_device(), p, false)).c_str());
 }
 

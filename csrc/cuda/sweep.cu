@@ -123,14 +123,16 @@ __device__ __forceinline__ void accumulate(VoteTile& sums, const Quad& by, const
 template <class Ring>
 __device__ __forceinline__ void store_votes(const Job& job, const Seat& seat, Ring& ring) {
   const int64_t sample_stride = job.p.I * job.columns;
-  float* row = job.votes + seat.sample * sample_stride + seat.tile.first_input * job.columns +
-               seat.slot * kStep;
+  const int column = seat.tile.slot * kStep + 4 * lane_t();
+  float* row =
+      job.votes + seat.sample * sample_stride + seat.tile.first_input * job.columns + column;
 #pragma unroll 1
   for (int left = seat.tile.inputs; left > 0; --left, row += job.columns) {
     VoteTile votes;
     ring.next(votes);
     for_each_quad([&](int m, int c) {
-      if (m < seat.samples) store(row + m * sample_stride + c, quad_of(votes, m, c));
+      if (seat.sample + m >= job.samples || column + 4 * c >= job.columns) return;
+      store(row + m * sample_stride + 4 * c, quad_of(votes, m, c));
     });
   }
 }
@@ -237,7 +239,7 @@ __device__ __forceinline__ void store_partial(const SweepArgs& a, const Seat& se
 template <class P, SweepMode kMode, bool kCompiledIn>
 __global__ void __launch_bounds__(most_sweep_warps<P>(kMode, kCompiledIn) * kWarp, 1)
     sweep_kernel(const __grid_constant__ SweepArgs a) {
-  using Ring = VoteRing<P, kCompiledIn>;
+  using Ring = VoteRing<P, kCompiledIn, kMode == SweepMode::kVotes>;
   constexpr int kRingBytes = Ring::kFloats * sizeof(float);
   const Seat seat(a);
   Ring ring(a.job, seat.warp, seat.tile);

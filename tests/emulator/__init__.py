@@ -14,10 +14,7 @@ from pathlib import Path
 import native
 
 HERE = Path(__file__).resolve().parent
-MACHINE = [
-    HERE / f"{name}.cpp" for name in ("blocks", "exports", "fibre", "runtime", "tensor_cores")
-]
-SOURCES = [*sorted((native.CSRC / "cuda").glob("*.cu")), *MACHINE]
+SOURCES = [*sorted((native.CSRC / "cuda").glob("*.cu")), *sorted(HERE.glob("*.cpp"))]
 FLAGS = [
     f"-iquote{HERE / 'include'}",  # ahead of csrc, so that its cuda/ptx.h is the one found
     f"-I{HERE / 'include'}",
@@ -76,6 +73,7 @@ def _integers(*values):
 def kernel_name(demangled):
     """A kernel's short name, the same from nvcc and the host compiler; None for other symbols."""
     plain = re.sub(r"fastcaps::cuda::|\(anonymous namespace\)::| ", "", demangled)
+    plain = re.sub(r"\(\w+\)(?=\d)", "", plain)  # the type before an enumerator's number
     match = re.fullmatch(r"(?:void)?(\w+)_kernel(<.*>)?\(\w*\)", plain)
     return match and match[1] + (match[2] or "")
 

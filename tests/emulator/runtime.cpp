@@ -28,7 +28,7 @@ cudaError_t fail(const char* message) {
 }
 
 void record(const cudaLaunchConfig_t& config, const void* kernel, const Audit& audit) {
-  Dl_info library;
+  Dl_info library{};
   dladdr(kernel, &library);
   launches.push_back({static_cast<const char*>(kernel) - static_cast<char*>(library.dli_fbase),
                       config.gridDim.x, config.blockDim.x,
