@@ -5,7 +5,7 @@ import random
 
 import emulator
 import pytest
-from emulator import GPUS
+from emulator import GPUS, plan
 
 from fastcaps.benchmark.workloads import WORKLOADS, Shape, random_shapes
 
@@ -24,15 +24,6 @@ LAUNCHES = {
     "text": (6, 6),
     "segment": (1, 1),
 }
-
-
-def plan(shape, gpu=H100, **options):
-    """The launches, and the bytes of scratch."""
-    given = shape.kind == "votes"
-    sizes = (shape.B, shape.I, shape.J, shape.D if given else shape.K, shape.D)
-    with emulator.device(gpu):
-        scratch = emulator.plan("given" if given else shape.kind, sizes, **options)
-        return emulator.launches(), scratch
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -59,7 +50,7 @@ def test_mnist_is_fused_and_fills_every_gpu(gpu):
 
 
 def test_mnist_needs_a_tenth_of_the_367_mb_of_eager_pytorch():
-    assert plan(WORKLOADS["mnist"], backward=True)[1] < 35e6
+    assert plan(WORKLOADS["mnist"], backward=True).scratch_bytes < 35e6
 
 
 EXTREMES = [
@@ -98,7 +89,7 @@ def test_no_gpu_refuses_a_launch(gpu):
 def test_scratch_stays_bounded_as_the_batch_grows(kind):
     shape = Shape(kind, 200_000, 1152, 10, 8, 16)
     assert math.prod((shape.B, shape.I, shape.J, shape.D)) > 2**31
-    assert plan(shape, backward=True)[1] < H100.memory_mib * 2**20 / 32
+    assert plan(shape, backward=True).scratch_bytes < H100.memory_mib * 2**20 / 32
 
 
 @pytest.mark.parametrize(

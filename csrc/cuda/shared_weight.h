@@ -45,14 +45,20 @@ __device__ __forceinline__ void multiply_weight(SharedWeight w, const Lanes& lan
 // out = W^T x. Every lane reads all of x.
 __device__ __forceinline__ void multiply_transposed(SharedWeight w, const Lanes& lanes,
                                                     const float* x, float* out) {
+  constexpr int kRun = 32;  // summing in runs keeps a long sum's rounding small
   with_element_type(w.dtype, [&](auto type) {
 #pragma unroll 1
     for (int k = lanes.lane; k < w.columns; k += lanes.size) {
       const auto* weight = static_cast<const decltype(type)*>(w.data) + k;
       float sum = 0.0f;
+#pragma unroll 1
+      for (int first = 0; first < w.rows; first += kRun) {
+        float run = 0.0f;
 #pragma unroll 4
-      for (int d = 0; d < w.rows; ++d, weight += w.columns) {
-        sum = fmaf(static_cast<float>(*weight), x[d], sum);
+        for (int d = first; d < min(first + kRun, w.rows); ++d, weight += w.columns) {
+          run = fmaf(static_cast<float>(*weight), x[d], run);
+        }
+        sum += run;
       }
       out[k] = sum;
     }

@@ -10,6 +10,7 @@ import functools
 import re
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import native
 
@@ -113,15 +114,22 @@ def device(gpu=GPUS["H100"], *, compiled=None, reverse=False, audit=False, error
         library().emulator_configure(None)
 
 
-def plan(votes, sizes, *, dtype="float32", passes=3, over_inputs=False, backward=False):
-    """Records the launches for sizes (B, I, J, K, D), running none. Returns the scratch bytes."""
-    kind = ["dense", "shared", "given"].index(votes)
+class Plan(NamedTuple):
+    launches: list[Launch]
+    scratch_bytes: int
+
+
+def plan(shape, gpu=GPUS["H100"], *, dtype="float32", passes=3, over_inputs=False, backward=False):
+    """What a benchmark's Shape would launch. The launches are checked, but not run."""
+    kind = ["dense", "shared", "votes"].index(shape.kind)
+    sizes = (shape.B, shape.I, shape.J, shape.D if shape.kind == "votes" else shape.K, shape.D)
     element = ["float32", "bfloat16", "float16"].index(dtype)
     dry_run = library().emulator_plan
     dry_run.restype = ctypes.c_int64
-    scratch = dry_run(_integers(kind, *sizes, element, passes, over_inputs, backward))
-    assert scratch >= 0, f"a launch was refused for {votes} votes of sizes {sizes}"
-    return scratch
+    with device(gpu):
+        scratch = dry_run(_integers(kind, *sizes, element, passes, over_inputs, backward))
+        assert scratch >= 0, f"a launch was refused for {shape}"
+        return Plan(launches(), scratch)
 
 
 def obstacle(index=0):
