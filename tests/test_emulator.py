@@ -275,6 +275,20 @@ def test_misaligned_tensors(name, dtype):
         assert_matches_reference(route, CPU, **arguments)
 
 
+@pytest.mark.parametrize("name", ["compiled-in sweep", "stream", "shared, resident"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_offsets_past_32_bits(name, axis):
+    """The storage is never touched between the rows, so it takes almost no memory."""
+    case = CASES[name]
+    arguments = operands(case, dtype=torch.bfloat16)
+    u, strides = arguments["u"], list(arguments["u"].stride())
+    strides[axis] = (2**31 // (u.shape[axis] - 1) // 8 + 1) * 8
+    far = torch.empty_strided(u.shape, strides, dtype=u.dtype).copy_(u)
+    with running(case):
+        expected = results(route, arguments, torch.detach)
+        torch.testing.assert_close(results(route, arguments | {"u": far}, torch.detach), expected)
+
+
 def audit(case, gpu, dtype, inputs):
     """The memory system's costs for the launches of one family."""
     B, _, *rest = case.sizes
