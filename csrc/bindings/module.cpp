@@ -36,10 +36,11 @@ std::string describe(bool on_cuda, const std::string& votes, const std::string& 
       {"float32", DType::kFloat32}, {"bfloat16", DType::kBFloat16}, {"float16", DType::kFloat16}};
   RouteParams p{};
   p.votes = kVotes.at(votes);
-  p.u.dtype = kDTypes.at(dtype);
   std::tie(p.B, p.I, p.J, p.D, p.K) = std::tuple_cat(sizes);
   std::fill_n(p.batch_size, kMaxBatchAxes, 1);
   p.batch_size[kMaxBatchAxes - 1] = p.B;
+  const int64_t row = p.votes == Votes::kGiven ? p.J * p.D : p.K;
+  p.u = {nullptr, kDTypes.at(dtype), {0, 0, 0, p.I * row}, row, row == p.K ? 0 : p.D, 1};
   p.passes = passes;
   p.over_inputs = over_inputs;
   p.squash = true;

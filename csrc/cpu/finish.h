@@ -118,15 +118,23 @@ class Outputs {
     for (int64_t k = 0; p_.bias && k < size_; ++k) s[k] += p_.bias[first_ * p_.D + k];
   }
 
+  // Each run of pieces is summed, if its task has not done so, and then the runs are.
   void add_pieces() const {
-    const Vec* partials = tile_.partials + routed_at_;
-    const int64_t stride = job_.partial_size;
+    const int64_t stride = job_.partial_size, run = job_.plan.run, count = count_ * job_.routed;
+    const int64_t runs = job_.plan.pieces / run;
     const int spread = job_.plan.spread;
-    Vec* sums = sums_;
-    sum_rows<1, 8>(
-        0, 0, count_ * job_.routed, job_.plan.pieces,
-        [=](int64_t, int64_t k, int64_t piece)
-            FASTCAPS_LAMBDA { return partials[piece * stride + k]; },
+    const auto add = [=](const Vec* first, int64_t step, int64_t terms, auto put) FASTCAPS_LAMBDA {
+      sum_rows<1, 8>(
+          0, 0, count, terms,
+          [=](int64_t, int64_t k, int64_t term) FASTCAPS_LAMBDA { return first[term * step + k]; },
+          put);
+    };
+    Vec *partials = tile_.partials + routed_at_, *sums = sums_;
+    for (int64_t r = 0; job_.pieces_a_task < run && r < runs; ++r) {
+      Vec* first = partials + r * run * stride;
+      add(first, stride, run, [=](int64_t, int64_t k, Vec sum) FASTCAPS_LAMBDA { first[k] = sum; });
+    }
+    add(partials, run * stride, runs,
         [=](int64_t, int64_t k, Vec sum) FASTCAPS_LAMBDA { sums[k] = sum_lanes(sum, spread); });
   }
 

@@ -6,23 +6,58 @@
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
-// grad(n, column - columns.begin) for N steps of a tile.
-template <int N>
-FASTCAPS_INLINE void vote_gradient(const Job& job, const Tile& tile, int64_t step, Range columns,
-                                   Matrix<Vec> grad) {
-  const int64_t J = job.p.J, D = job.p.D, plane = job.plan.columns, stride = job.slots.count * J;
-  for (int64_t j = columns.begin / D, column = columns.begin; column < columns.end; ++j) {
-    const int64_t count = min(columns.end, (j + 1) * D) - column;
-    const Vec *coefficients = job.coefficients(tile, step, 0) + j, *planes = tile.planes + column;
-    const Matrix<Vec> to{&grad(0, column - columns.begin), grad.row_stride, grad.column_stride};
-    sum_rows<N, N == 1 ? 8 : 2>(
-        0, 0, count, job.slots.terms,
-        [=](int64_t n, int64_t d, int64_t slot) FASTCAPS_LAMBDA {
-          return coefficients[n * stride + slot * J] * planes[slot * plane + d];
-        },
-        [=](int64_t n, int64_t d, Vec sum) FASTCAPS_LAMBDA { to(n, d) = sum; });
-    column += count;
+// grad(n, d) (+)= sum over kTerms slots of coefficients(n, slot) planes(slot, d). The coefficients
+// stay in registers.
+template <int N, int kTerms, bool kAdd>
+FASTCAPS_INLINE void mix_planes(Matrix<const Vec> coefficients, Matrix<const Vec> planes,
+                                int64_t count, Matrix<Vec> grad) {
+  Vec c[N][kTerms];
+  FASTCAPS_UNROLL for (int k = 0; k < N * kTerms; ++k) {
+    c[k / kTerms][k % kTerms] = coefficients(k / kTerms, k % kTerms);
   }
+  for (int64_t d = 0; d < count; ++d) {
+    Vec sums[N];
+    FASTCAPS_UNROLL for (int slot = 0; slot < kTerms; ++slot) {
+      const Vec x = planes(slot, d);
+      FASTCAPS_UNROLL for (int n = 0; n < N; ++n) {
+        sums[n] = slot == 0 ? c[n][0] * x : sums[n] + c[n][slot] * x;
+      }
+    }
+    FASTCAPS_UNROLL for (int n = 0; n < N; ++n) grad(n, d) = kAdd ? grad(n, d) + sums[n] : sums[n];
+  }
+}
+
+// grad(n, column - columns.begin) for N steps of a tile, from the slots that start at `slot`.
+template <int N, int kTerms, bool kAdd>
+void mix_slots(const Job& job, const Tile& tile, int64_t step, int slot, Range columns,
+               Matrix<Vec> grad) {
+  constexpr int kTogether = N == 1 ? 1 : 2;
+  const int64_t J = job.p.J, D = job.p.D, plane = job.plan.columns, stride = job.slots.count * J;
+  const Vec* coefficients = job.coefficients(tile, step, slot) + columns.begin / D;
+  const Vec* planes = tile.planes + slot * plane + columns.begin;
+  for (int64_t left = columns.size(), count = D - columns.begin % D; left > 0; count = D) {
+    count = min(count, left);
+    _Pragma("GCC unroll 1") for (int n = 0; n < N; n += kTogether) {
+      mix_planes<kTogether, kTerms, kAdd>({coefficients + n * stride, stride, J},
+                                          {planes, plane, 1}, count,
+                                          {&grad(n, 0), grad.row_stride, grad.column_stride});
+    }
+    ++coefficients, planes += count, grad.data += count * grad.column_stride, left -= count;
+  }
+}
+
+// There are 1, 2 or an odd number of terms.
+template <int N>
+void vote_gradient(const Job& job, const Tile& tile, int64_t step, Range columns,
+                   Matrix<Vec> grad) {
+  const int terms = job.slots.terms;
+  const auto first = terms == 1   ? mix_slots<N, 1, false>
+                     : terms == 2 ? mix_slots<N, 2, false>
+                     : terms == 3 ? mix_slots<N, 3, false>
+                                  : mix_slots<N, 5, false>;
+  first(job, tile, step, 0, columns, grad);
+  for (int slot = 5; slot < terms; slot += 2)
+    mix_slots<N, 2, true>(job, tile, step, slot, columns, grad);
 }
 
 // With shared weights u is every output's vote, so its gradient also sums over the outputs.

@@ -70,6 +70,7 @@ class Job {
         plan(Planner(p, backward).best()),
         slots(p),
         team(context, max(plan.tasks, plan.slices > 1 ? 1 : plan.chunk * plan.output_parts)),
+        pieces_a_task(plan.slices > 1 || plan.tasks >= 4 * plan.run * team.size() ? plan.run : 1),
         routed(p.routed_size()),
         vote_stride(plan.vote_vectors == plan.columns ? routed : 0),
         partial_size(plan.columns + 2 * p.J),
@@ -165,6 +166,7 @@ class Job {
   const Plan plan;
   const Slots slots;
   const Team team;
+  const int64_t pieces_a_task;  // a whole run, if that leaves every thread enough tasks
   const int64_t routed;
   const int64_t vote_stride;  // from one output's votes to the next's
   const int64_t partial_size;

@@ -22,6 +22,8 @@ struct Plan {
   int64_t group;         // tiles that one task takes, to share its reads of weights or cache lines
   int64_t slices;        // parts of the batch that run on their own; if 1, threads share each chunk
   int64_t pieces;        // parts of the steps, each with its own partial sum
+  int64_t run;      // pieces whose sums are added first, by one thread if there are few threads
+  bool by_weights;  // adjacent tasks share their weights, not their tiles
   int64_t column_parts;  // of the products with dense weights, where the steps are too few
   int64_t output_parts;  // of the outputs, between passes
   int64_t tasks;         // that can run at once
@@ -67,7 +69,8 @@ class Planner {
   static constexpr int64_t kMostTiles = 128;
   static constexpr int64_t kMostTasks = 64;
   static constexpr int64_t kLongestSum = 1024;  // steps; rounding errors grow with it
-  static constexpr double kTaskCycles = 16e3, kBarrierCycles = 6e3;
+  static constexpr double kTaskCycles = 16e3, kBarrierCycles = 12e3;
+  static constexpr double kWaiting = 0.12;  // of a shared phase, for its slowest thread
   static constexpr double kMegabyte = 1 << 20, kVectorBytes = 4 * kLanes;
   static constexpr double kCoreCache = 0.4 * kMegabyte, kSharedCache = 24 * kMegabyte;
   static constexpr double kScratchBytes = 12 * kMegabyte;  // for a chunk, unless weights are larger
@@ -124,6 +127,9 @@ class Planner {
     plan.vote_vectors = same_votes ? routed : plan.columns;
     plan.keep_votes = keep_votes;
     plan.chunk = chunk;
+    plan.by_weights = (dense()     ? weight_bytes()
+                       : p_.weight ? 4.0 * p_.J * p_.D * p_.K
+                                   : 0) > kSharedCache / 3;
     plan.group = min<int64_t>(chunk, dense() ? 2 : p_.u.stride_d > 1 ? 64 / kLanes : 1);
 
     const double steps = plan.steps, columns = plan.columns, passes = p_.passes;
@@ -166,7 +172,8 @@ class Planner {
       overhead += traffic(2 * partial_bytes, partial_bytes) / chunks;
     } else {
       // Adjacent tasks read the same piece of the weights, which should stay in cache meanwhile.
-      const auto for_cache = groups > 1 ? static_cast<int64_t>(weight_bytes() / kMegabyte) : 0;
+      const auto for_cache =
+          plan.by_weights && groups > 1 ? static_cast<int64_t>(weight_bytes() / kMegabyte) : 0;
       const int64_t wanted = max(ceil_div(shared_tasks, groups), min(for_cache, kMostTasks));
       plan.pieces = max(plan.pieces, min(wanted, blocks));
       plan.tasks = groups * plan.pieces;
@@ -176,14 +183,16 @@ class Planner {
       }
       const double between = chunk * (finish / passes + plan.pieces * columns);
       plan.output_parts = min(p_.J, tasks_worth(between));
-      overhead += 2 * passes * kBarrierCycles;
+      overhead += 2 * passes * kBarrierCycles + kWaiting * chunk * sweeps;
     }
-    const double partial_sums = plan.pieces * columns * kVectorBytes;
-    finish += passes * (plan.pieces * columns + traffic(2 * partial_sums, chunk * partial_sums));
+    plan.run = p_.over_inputs || plan.pieces % 8 != 0 ? 1 : 8;
+    // Partial sums and planes pass from core to core unless slices keep them apart.
+    const double passed = (plan.pieces / plan.run + 2) * columns * kVectorBytes;
+    finish += passes * (2 * plan.pieces * columns + (plan.slices > 1 ? 0.02 : 0.2) * passed);
 
-    const double idle = 0.85 * idleness(plan.tasks, min<int64_t>(worth, 2)) +
-                        0.13 * idleness(plan.tasks, min<int64_t>(worth, 16)) +
-                        0.02 * idleness(plan.tasks, worth);
+    const double idle = 0.93 * idleness(plan.tasks, min<int64_t>(worth, 2)) +
+                        0.06 * idleness(plan.tasks, min<int64_t>(worth, 16)) +
+                        0.01 * idleness(plan.tasks, worth);
     plan.cycles = (plan.tiles * (sweeps + finish) + chunks * overhead) * idle;
     return plan;
   }

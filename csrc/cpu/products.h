@@ -72,10 +72,17 @@ __attribute__((noinline)) void multiply(Matrix<float> c, Matrix<const float> a, 
                                         int64_t depth) {
   constexpr int kWidth = sizeof(V) / 4;
   const int64_t paired = columns / 2 * 2;
-  if (paired) multiply_rows<V, 6, 2>(c, a, {b, b_stride, kWidth}, rows, paired, depth, kAdd);
-  if (paired == columns) return;
-  c.data = &c(0, paired);
-  multiply_rows<V, 8, 1>(c, a, {b + paired * kWidth, b_stride, kWidth}, rows, 1, depth, kAdd);
+  const auto run = [&](Matrix<const float> scalars) FASTCAPS_LAMBDA {
+    if (paired)
+      multiply_rows<V, 6, 2>(c, scalars, {b, b_stride, kWidth}, rows, paired, depth, kAdd);
+    if (paired == columns) return;
+    c.data = &c(0, paired);
+    multiply_rows<V, 8, 1>(c, scalars, {b + paired * kWidth, b_stride, kWidth}, rows, 1, depth,
+                           kAdd);
+  };
+  // A stride known to be 1 frees the registers that the other rows' addresses need.
+  if (a.column_stride == 1) return run({a.data, a.row_stride, 1});
+  a.row_stride == 1 ? run({a.data, 1, a.column_stride}) : run(a);
 }
 
 // c (+)= a b on whole vectors, with b dense.

@@ -36,16 +36,18 @@ class ChunkRun {
   }
 
  private:
-  // Calls body(first tile, number of tiles, piece, worker). Adjacent tasks share their weights.
+  // Calls body(first tile, number of tiles, piece, worker).
   template <class Body>
   void each_piece(Body body) const {
     const int64_t groups = ceil_div(chunk_.size, plan_.group);
-    team_.for_each(groups * plan_.pieces, [&](int64_t task, int worker) {
-      const bool by_weights = p_.votes == Votes::kDense;
-      const int64_t group = by_weights ? task % groups : task / plan_.pieces;
-      const int64_t first = group * plan_.group;
-      body(chunk_.tiles + first, min(plan_.group, chunk_.size - first),
-           by_weights ? task / groups : task % plan_.pieces, job_.workers[worker]);
+    const int64_t together = job_.pieces_a_task, parts = plan_.pieces / together;
+    team_.for_each(groups * parts, [&](int64_t task, int worker) {
+      const int64_t first = (plan_.by_weights ? task % groups : task / parts) * plan_.group;
+      const int64_t part = plan_.by_weights ? task / groups : task % parts;
+      for (int64_t piece = part * together; piece < (part + 1) * together; ++piece) {
+        body(chunk_.tiles + first, min(plan_.group, chunk_.size - first), piece,
+             job_.workers[worker]);
+      }
     });
   }
 
@@ -62,11 +64,13 @@ class ChunkRun {
 
   template <class Body>
   void each_output(Body body) const {
-    team_.for_each(plan_.output_parts * chunk_.size, [&](int64_t task, int worker) {
-      const Range part = part_of(p_.J, plan_.output_parts, task / chunk_.size);
+    const int64_t parts = plan_.output_parts, tiles = chunk_.size;
+    const bool by_weights = plan_.by_weights && p_.votes == Votes::kShared;
+    team_.for_each(parts * tiles, [&](int64_t task, int worker) {
+      const Range part = part_of(p_.J, parts, by_weights ? task / tiles : task % parts);
+      const Tile& tile = chunk_.tiles[by_weights ? task % tiles : task / parts];
       for (int64_t j = part.begin; j < part.end; j += job_.output_block) {
-        body(Outputs(job_, chunk_.tiles[task % chunk_.size],
-                     {j, min(part.end, j + job_.output_block)}, job_.workers[worker]));
+        body(Outputs(job_, tile, {j, min(part.end, j + job_.output_block)}, job_.workers[worker]));
       }
     });
   }
@@ -96,8 +100,11 @@ class ChunkRun {
     const bool makes_votes = needs_votes && !has_votes_;
     const int64_t size = plan_.vote_vectors;
     each_piece([&](const Tile* tiles, int64_t count, int64_t piece, const Worker& worker) {
-      const auto partial = [&](int64_t t) { return tiles[t].partials + piece * job_.partial_size; };
-      for (int64_t t = 0; t < count && (!job_.backward || job_.wants_key_gradient(pass)); ++t) {
+      // A task's later pieces share one place, and are added to its first as they are done.
+      const int64_t later = piece % job_.pieces_a_task, place = piece - later + (later > 0);
+      const auto partial = [&](int64_t t) { return tiles[t].partials + place * job_.partial_size; };
+      const bool has_sum = !job_.backward || job_.wants_key_gradient(pass);
+      for (int64_t t = 0; has_sum && t < count; ++t) {
         fill(partial(t), p_.over_inputs ? job_.partial_size : plan_.columns, Vec{});
         if (p_.over_inputs) fill(partial(t) + plan_.columns, p_.J, splat(kLowest));
       }
@@ -115,6 +122,10 @@ class ChunkRun {
           job_.backward ? block.backward(pass, partial(t)) : block.forward(pass, partial(t));
         }
       });
+      for (int64_t t = 0; has_sum && later && t < count; ++t) {
+        Vec *from = partial(t), *to = from - job_.partial_size;
+        for (int64_t k = 0; k < plan_.columns; ++k) to[k] += from[k];
+      }
     });
     has_votes_ |= needs_votes && plan_.keep_votes;
   }

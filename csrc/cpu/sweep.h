@@ -180,6 +180,7 @@ class Block {
         FASTCAPS_UNROLL for (int n = 0; n < N; ++n) w[n] = weights(n, j);
         _Pragma("GCC unroll 2") for (int64_t d = 0; d < size; ++d) {
           Vec sum = earlier(sums[d], j);
+
           FASTCAPS_UNROLL for (int n = 0; n < N; ++n) sum += w[n] * votes[n * step_stride + d];
           sums[d] = sum;
         }
