@@ -1,6 +1,5 @@
 """The native operators as PyTorch sees them: fake kernels, and one backward formula for each."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -87,14 +86,23 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-2], x.shape[-1])
 
 
-def _sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
-    """[..., J, D] and [..., J, K] to [J, D, K]."""
-    left, right = _rows(left).permute(1, 2, 0), _rows(right).transpose(0, 1)
-    with torch.autocast(left.device.type, enabled=False):
+def _sum_of_outer_products(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """Pairs of [..., J, D] and [..., J, K] to [J, D, K]."""
+    device_type = pairs[0][0].device.type
+    if torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, enabled=False):
+            return _sum_of_outer_products(pairs)
+    factors = []
+    for left, right in pairs:
+        left, right = _rows(left).permute(1, 2, 0), _rows(right).transpose(0, 1)
         if left.shape[2] <= _LONGEST_SUM:
-            return torch.bmm(left, right)
-        parts = map(torch.bmm, left.split(_LONGEST_SUM, 2), right.split(_LONGEST_SUM, 1))
-        return functools.reduce(torch.add, parts)
+            factors.append((left, right))
+        else:
+            factors += zip(left.split(_LONGEST_SUM, 2), right.split(_LONGEST_SUM, 1), strict=True)
+    total = torch.bmm(*factors[0])
+    for left, right in factors[1:]:
+        total += torch.bmm(left, right)
+    return total
 
 
 def _route_gradients(ctx: Any, grad: Tensor) -> Gradients:
@@ -107,19 +115,20 @@ def _route_gradients(ctx: Any, grad: Tensor) -> Gradients:
     need_u, need_weight, need_query, need_bias, need_prior, _ = needed
     need_query = need_query and not rule.detach
     grad_u, grad_weight, grad_query, grad_prior, grad_s, queries, grad_keys = (
-        torch.ops.fastcaps.route_backward.default(
+        _route_backward_op(
             grad, sums, norms, *tensors, *rule,
             need_u, need_weight, need_query, need_bias, need_prior,
         )
     )  # fmt: skip
     _, weight, _, _, prior, _ = tensors
     if need_weight and weight.dim() == 3:
-        grad_weight = _sum_of_outer_products(grad_s, sums)
-        if not rule.detach:
-            grad_weight += _sum_of_outer_products(queries, grad_keys)
+        pairs = [(grad_s, sums)] if rule.detach else [(grad_s, sums), (queries, grad_keys)]
+        grad_weight = _sum_of_outer_products(pairs)
+    if need_weight and weight.dtype != torch.float32:
+        grad_weight = grad_weight.to(weight.dtype)
     return (
         grad_u if need_u else None,
-        grad_weight.to(weight.dtype) if need_weight else None,
+        grad_weight if need_weight else None,
         grad_query if need_query else None,
         _rows(grad_s).sum(0) if need_bias else None,
         grad_prior.sum_to_size(prior.shape) if need_prior else None,
@@ -131,7 +140,7 @@ def _squash_gradients(ctx: Any, grad: Tensor) -> Gradients:
     (x,) = ctx.saved_tensors
     if torch.is_grad_enabled() or under_transform():
         return _differentiate(reference.squash, (x, ctx.dim), (True, False), grad)
-    return torch.ops.fastcaps.squash_backward.default(grad, x, ctx.dim), None
+    return _squash_backward_op(grad, x, ctx.dim), None
 
 
 # The autograd that torch.library registers costs tens of microseconds a call, so it serves only the
@@ -144,7 +153,7 @@ class _Route(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *tensors, ctx.rule = arguments
         with _below_autograd():
-            out, sums, norms = torch.ops.fastcaps.route.default(*tensors, *ctx.rule, True)
+            out, sums, norms = _route_op(*tensors, *ctx.rule, True)
         ctx.save_for_backward(sums, norms, *tensors)
         return out
 
@@ -158,11 +167,16 @@ class _Squash(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
         _save_squash(ctx, (x, dim), None)
         with _below_autograd():
-            return torch.ops.fastcaps.squash.default(x, dim)
+            return _squash_op(x, dim)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         return _squash_gradients(ctx, grads[0])
+
+
+# Function.apply's Python part only prepares for torch.func, which never reaches the kernels.
+_apply_route = super(torch.autograd.Function, _Route).apply  # type: ignore[misc]
+_apply_squash = super(torch.autograd.Function, _Squash).apply  # type: ignore[misc]
 
 
 def route(operands: Operands, rule: Rule) -> Tensor:
@@ -172,20 +186,20 @@ def route(operands: Operands, rule: Rule) -> Tensor:
         for tensor in operands:
             needs_grad = needs_grad or (tensor is not None and tensor.requires_grad)
     if torch.compiler.is_compiling():
-        return torch.ops.fastcaps.route.default(*operands, *rule, needs_grad)[0]
+        return _route_op(*operands, *rule, needs_grad)[0]
     if needs_grad:
-        return _Route.apply(*operands, rule)
+        return _apply_route(*operands, rule)
     with _below_autograd():
-        return torch.ops.fastcaps.route.default(*operands, *rule, False)[0]
+        return _route_op(*operands, *rule, False)[0]
 
 
 def squash(x: Tensor, dim: int) -> Tensor:
     if torch.compiler.is_compiling():
-        return torch.ops.fastcaps.squash.default(x, dim)
+        return _squash_op(x, dim)
     if x.requires_grad and torch.is_grad_enabled():
-        return _Squash.apply(x, dim)
+        return _apply_squash(x, dim)
     with _below_autograd():
-        return torch.ops.fastcaps.squash.default(x, dim)
+        return _squash_op(x, dim)
 
 
 def _save_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -235,6 +249,10 @@ def _fake_route_backward(
 
 
 if _native.module is not None:
+    _route_op = torch.ops.fastcaps.route.default
+    _route_backward_op = torch.ops.fastcaps.route_backward.default
+    _squash_op = torch.ops.fastcaps.squash.default
+    _squash_backward_op = torch.ops.fastcaps.squash_backward.default
     torch.library.register_fake("fastcaps::route", _fake_route)
     torch.library.register_fake("fastcaps::route_backward", _fake_route_backward)
     torch.library.register_fake("fastcaps::squash", lambda x, dim: torch.empty_like(x))

@@ -62,8 +62,8 @@ def capsule_linear(
         return_couplings: also return the couplings, `[..., iterations, I, J]`. Runs the reference.
     """
     _checks.tensor("weight", weight)
-    rule = _rule(iterations, softmax_over, leaky, detach_agreement, squash=True)
-    return _route(
+    rule = make_rule(iterations, softmax_over, leaky, detach_agreement, squash=True)
+    return route(
         "u", Operands(u, weight, None, bias, prior, mask), rule, activation, return_couplings
     )
 
@@ -85,8 +85,8 @@ def dynamic_routing(
 
     It takes the options of `capsule_linear`.
     """
-    rule = _rule(iterations, softmax_over, leaky, detach_agreement, squash=True)
-    return _route(
+    rule = make_rule(iterations, softmax_over, leaky, detach_agreement, squash=True)
+    return route(
         "votes", Operands(votes, None, None, bias, prior, mask), rule, activation, return_couplings
     )
 
@@ -107,8 +107,8 @@ def routing_pass(
     With `weight=None`, u holds the votes. `query` broadcasts to `[..., J, D]`, which is the shape
     of the result. The result is at least float32. The options are those of `capsule_linear`.
     """
-    rule = _rule(1, softmax_over, leaky, detach_agreement, squash=False)
-    return _route("u", Operands(u, weight, query, None, prior, mask), rule, squash, False)
+    rule = make_rule(1, softmax_over, leaky, detach_agreement, squash=False)
+    return route("u", Operands(u, weight, query, None, prior, mask), rule, squash, False)
 
 
 def explain(u: Tensor, weight: Tensor | None = None, **options: Any) -> str:
@@ -120,7 +120,7 @@ def explain(u: Tensor, weight: Tensor | None = None, **options: Any) -> str:
     if unknown := options.keys() - defaults.keys():
         raise TypeError(f"options must be among {list(defaults)}, got {sorted(unknown)}")
     o = SimpleNamespace(**(defaults | options))
-    rule = _rule(o.iterations, o.softmax_over, o.leaky, o.detach_agreement, squash=True)
+    rule = make_rule(o.iterations, o.softmax_over, o.leaky, o.detach_agreement, squash=True)
     operands, _ = _prepare("u", Operands(u, weight, None, o.bias, o.prior, o.mask))
     if reason := backends.why_reference(operands.u, o.return_couplings):
         return f"PyTorch reference, because {reason}."
@@ -138,7 +138,7 @@ def explain(u: Tensor, weight: Tensor | None = None, **options: Any) -> str:
     return f"Fused {plan}." + (" One call a pass, around the activation." if custom else "")
 
 
-def _rule(iterations: int, softmax_over: str, leaky: bool, detach: bool, squash: bool) -> Rule:
+def make_rule(iterations: int, softmax_over: str, leaky: bool, detach: bool, squash: bool) -> Rule:
     _checks.routing_options(iterations, softmax_over, leaky, detach)
     return Rule(iterations, softmax_over == "inputs", leaky, detach, squash)
 
@@ -163,11 +163,13 @@ def _prepare(name: str, given: Operands) -> tuple[Operands, bool]:
     return Operands(u, weight, query, bias, prior, mask), autocast
 
 
-def _route(
+def route(
     name: str, given: Operands, rule: Rule, activation: Activation, return_couplings: bool
 ) -> Any:
-    _checks.activation(activation)
-    _checks.flag("return_couplings", return_couplings)
+    """What the functions and the layers share. `name` is the caller's word for u."""
+    if activation is not squash or return_couplings is not False:
+        _checks.activation(activation)
+        _checks.flag("return_couplings", return_couplings)
     operands, autocast = _prepare(name, given)
     if not autocast:
         return _dispatch(operands, rule, activation, return_couplings)

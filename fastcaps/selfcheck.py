@@ -33,12 +33,15 @@ class _Case(NamedTuple):
 
 
 _CASES = (
-    _Case("dense", (37, 45, 10, 8, 16)),
-    _Case("dense", (33, 19, 30, 5, 11), options=True),
-    _Case("dense", (18, 21, 5, 8, 8), options=True, over_inputs=True),
+    _Case("dense", (17, 400, 10, 8, 16)),
+    _Case("dense", (33, 600, 5, 12, 20)),
+    _Case("dense", (9, 420, 10, 8, 16), options=True, over_inputs=True),
+    _Case("dense", (300, 3, 2, 4, 4)),
     _Case("dense", (1, 70, 7, 12, 9)),
-    _Case("shared", (3, 300, 6, 9, 12), options=True),
-    _Case("given", (40, 9, 6, 8, 8)),
+    _Case("dense", (1, 3, 9, 4, 70)),
+    _Case("shared", (2, 700, 8, 9, 12), options=True),
+    _Case("shared", (3, 20, 6, 9, 12)),
+    _Case("given", (40, 9, 6, 8, 8), options=True),
     _Case("given", (2, 400, 12, 16, 16), options=True, over_inputs=True),
 )
 

@@ -1,6 +1,6 @@
 // Runs seeded random problems on one Kernels table without PyTorch, for the sanitizers and for
 // qemu. Every buffer has its exact size and starts as NaN. Each result goes to standard output as
-// its dtype, its byte count and its bytes.
+// its dtype, the problem's dtype, its byte count and its bytes.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -67,9 +67,9 @@ class Problem final : public Context {
     return reinterpret_cast<T*>(results_.back().data);
   }
 
-  void print() const {
+  void print(DType inputs) const {
     for (const Result& result : results_) {
-      const uint64_t header[] = {static_cast<uint64_t>(result.dtype), result.bytes};
+      const uint64_t header[] = {uint64_t(result.dtype), uint64_t(inputs), result.bytes};
       std::fwrite(header, sizeof header, 1, stdout);
       std::fwrite(result.data, 1, result.bytes, stdout);
     }
@@ -146,7 +146,7 @@ void route(const Kernels& kernels) {
   p.queries = problem.output(need_shared && !p.detach, pass_rows * p.D);
   p.grad_keys = problem.output(need_shared && !p.detach, pass_rows * p.K);
   kernels.route_backward(p, problem);
-  problem.print();
+  problem.print(dtype);
 }
 
 void squash(const Kernels& kernels) {
@@ -161,7 +161,7 @@ void squash(const Kernels& kernels) {
   p.grad = sometimes() ? problem.input(count, 1, p.dtype) : nullptr;
   p.result = problem.output<void>(true, count, p.dtype);
   kernels.squash(p, problem);
-  problem.print();
+  problem.print(p.dtype);
 }
 
 }  // namespace

@@ -39,9 +39,10 @@ def results(command, problems):
     done = subprocess.run([*command, str(problems)], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     stream, found = io.BytesIO(done.stdout), []
-    while header := stream.read(16):
-        dtype, size = struct.unpack("<QQ", header)
-        found.append(torch.frombuffer(bytearray(stream.read(size)), dtype=DTYPES[dtype]))
+    while header := stream.read(24):
+        dtype, inputs, size = struct.unpack("<QQQ", header)
+        numbers = torch.frombuffer(bytearray(stream.read(size)), dtype=DTYPES[dtype])
+        found.append((numbers, DTYPES[inputs]))
     return found, done.stderr.decode()
 
 
@@ -49,8 +50,8 @@ def assert_agrees(command, problems):
     found, log = results(command, problems)
     expected, _ = results([shipped_runner()], problems)
     assert len(found) > 3 * problems
-    for index, (got, want) in enumerate(zip(found, expected, strict=True)):
-        assert relative_error(got, want) < (2e-5 if got.dtype == torch.float32 else 1e-2), index
+    for index, ((got, inputs), (want, _)) in enumerate(zip(found, expected, strict=True)):
+        assert relative_error(got, want) < (2e-5 if inputs == torch.float32 else 1e-2), index
     return log
 
 

@@ -22,6 +22,8 @@ AWKWARD = [
     (20, 5, 24, 16, 40),
     (600, 6, 3, 2, 4),
     (2, 1500, 3, 4, 4),
+    (1, 3, 9, 4, 70),
+    (1, 2, 30, 45, 37),
     (1, 1, 1, 1, 1),
     (4, 1, 3, 4, 5),
     (4, 6, 1, 4, 5),
@@ -64,7 +66,9 @@ def test_any_number_of_passes(device, votes, iterations):
 @pytest.mark.parametrize("detach", [False, True])
 @pytest.mark.parametrize("softmax", [{}, {"leaky": True}, {"softmax_over": "inputs"}], ids=str)
 @pytest.mark.parametrize("votes", VOTES)
-@pytest.mark.parametrize("sizes", [(35, 41, 6, 8, 8), (2, 300, 14, 5, 18)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(35, 41, 6, 8, 8), (2, 300, 14, 5, 18), (1, 5, 6, 35, 75)], ids=str
+)
 def test_all_options_together(device, sizes, votes, softmax, detach):
     B, I, J, _, D = sizes
     u, weight = draw(votes, *sizes, over_inputs="softmax_over" in softmax)
@@ -108,7 +112,7 @@ def test_the_mnist_layer(main_device):
 
 
 def test_weights_too_large_for_a_cache():
-    u, weight = draw("dense", 70, 300, 100, 4, 16)
+    u, weight = draw("dense", 20, 800, 100, 2, 16)
     assert "anew in each pass" in fastcaps.explain(u, weight)
     assert_matches_reference(route, u.device, u=u, weight=weight)
 

@@ -18,12 +18,13 @@ class Outputs {
         worker_(worker),
         first_(outputs.begin),
         count_(outputs.size()),
-        size_(count_ * p_.D),
+        output_(job.plan.output),
+        size_(count_ * output_),
         routed_at_(first_ * job.routed),
         sums_(worker.capsules),
-        s_(sums_ + job.output_block * max(p_.D, job.routed)),
-        spare_(s_ + job.output_block * max(p_.D, job.routed)),
-        total_(tile.total + first_ * p_.D) {}
+        s_(sums_ + job.output_block * max(output_, job.routed)),
+        spare_(s_ + job.output_block * max(output_, job.routed)),
+        total_(tile.total + first_ * output_) {}
 
   // Only a given query needs preparing.
   void before_forward() const {
@@ -33,9 +34,9 @@ class Outputs {
 
   void after_forward(int pass) const {
     p_.over_inputs ? merge_softmax(pass) : add_pieces();
-    if (p_.sums) write(p_.sums, job_.routed, sums_, pass);
+    if (p_.sums) write(p_.sums, p_.routed_size(), sums_, pass);
     make_s(s_);
-    if (p_.squash) squash_packed(s_, nullptr, s_, count_, p_.D);
+    if (p_.squash) squash(s_, nullptr, s_);
     if (pass == p_.passes - 1) return write(p_.out, p_.D, s_);
     add_to_total(s_, pass == 0);
     to_routed(total_, job_.key(tile_, 0) + routed_at_);
@@ -50,13 +51,13 @@ class Outputs {
       if (is_visited && p_.has_query(pass)) to_routed(total_, job_.key(tile_, pass) + routed_at_);
       if (!p_.squash) break;
       Vec* s = is_visited ? saved_s(pass) : s_;
-      read(p_.sums, job_.routed, sums_, pass);
+      read(p_.sums, p_.routed_size(), sums_, pass);
       make_s(s);
       if (pass == p_.passes - 1) break;
-      squash_packed(s, nullptr, s_, count_, p_.D);
+      squash(s, nullptr, s_);
       add_to_total(s_, false);
     }
-    fill(spare_, count_ * max(p_.D, job_.routed), Vec{});
+    fill(spare_, count_ * max(output_, job_.routed), Vec{});
     for (int pass = 0; p_.grad_s && pass < job_.slots.first_pass; ++pass) {
       write(p_.grad_s, p_.D, spare_, pass);
     }
@@ -86,14 +87,18 @@ class Outputs {
     return Job::sample_rows(tile_, (pass == kNoPass ? 1 : p_.passes) * p_.J * size);
   }
   void read(const float* tensor, int64_t size, Vec* to, int pass = kNoPass) const {
-    pack(span(tensor, size, pass), rows(size, pass), tile_.has_sample, to);
+    job_.read(span(tensor, size, pass), size, rows(size, pass), tile_.has_sample, to);
   }
-  void write(float* tensor, int64_t size, const Vec* from, int pass = kNoPass) const {
-    unpack(span(tensor, size, pass), rows(size, pass), ~Flags{}, from);
+  void write(float* tensor, int64_t size, Vec* from, int pass = kNoPass) const {
+    job_.write(span(tensor, size, pass), size, rows(size, pass), ~Flags{}, from);
+  }
+
+  void squash(const Vec* s, const Vec* grad, Vec* result) const {
+    squash_packed(s, grad, result, count_, output_, job_.plan.along);
   }
 
   Vec* saved_s(int pass) const {
-    return tile_.s + (job_.slots.coupling(pass) * p_.J + first_) * p_.D;
+    return tile_.s + (job_.slots.coupling(pass) * p_.J + first_) * output_;
   }
 
   void add_to_total(const Vec* x, bool is_first) const {
@@ -106,16 +111,52 @@ class Outputs {
     if (p_.votes != Votes::kShared) return void(std::memcpy(to, from, size_ * sizeof(Vec)));
     for (int64_t j = 0; j < count_; ++j) {
       const float* weight = job_.weight + (first_ + j) * D * K;
-      transposed ? multiply({to + j * K, 1, 0}, {weight, 1, K}, from + j * D, K, 1, D)
-                 : multiply({to + j * D, 1, 0}, {weight, K, 1}, from + j * K, D, 1, K);
+      const Vec* x = from + j * (transposed ? output_ : job_.routed);
+      Vec* y = to + j * (transposed ? job_.routed : output_);
+      if (job_.plan.along > 1) {
+        multiply_along(weight, x, y, transposed);
+      } else {
+        transposed ? multiply({y, 1, 0}, {weight, 1, K}, x, K, 1, D)
+                   : multiply({y, 1, 0}, {weight, K, 1}, x, D, 1, K);
+      }
     }
   }
+
+  // Rows are read in whole vectors. What lies past a row's end meets only the zeros that pad x or
+  // u.
+  void multiply_along(const float* weight, const Vec* x, Vec* y, bool transposed) const {
+    const int64_t K = p_.K, D = p_.D;
+    if (weight + D * K + kLanes > job_.weight + job_.weight_count()) {
+      auto* copy = reinterpret_cast<float*>(worker_.weights);
+      store(copy + D * K, Vec{});
+      weight = static_cast<const float*>(std::memcpy(copy, weight, D * K * sizeof(float)));
+    }
+    auto* numbers = reinterpret_cast<float*>(y);
+    if (transposed) {
+      return multiply<Vec, false>({numbers, 0, kLanes}, {reinterpret_cast<const float*>(x), 0, 1},
+                                  weight, K, 1, job_.routed, D);
+    }
+    y[output_ - 1] = Vec{};
+    sum_rows<1, 4>(
+        0, 0, D, job_.routed,
+        [=](int64_t, int64_t d, int64_t k)
+            FASTCAPS_LAMBDA { return load<Vec>(weight + d * K + k * kLanes) * x[k]; },
+        [=](int64_t, int64_t d, Vec sum)
+            FASTCAPS_LAMBDA { numbers[d] = sum_lanes(sum, kLanes)[0]; });
+  }
+
   void to_routed(const Vec* from, Vec* to) const { project(from, to, true); }
   void from_routed(const Vec* from, Vec* to) const { project(from, to, false); }
 
   void make_s(Vec* s) const {
     from_routed(sums_, s);
-    for (int64_t k = 0; p_.bias && k < size_; ++k) s[k] += p_.bias[first_ * p_.D + k];
+    if (!p_.bias) return;
+    if (job_.plan.along == 1) {
+      for (int64_t k = 0; k < size_; ++k) s[k] += p_.bias[first_ * p_.D + k];
+      return;
+    }
+    job_.read(span(p_.bias, p_.D, kNoPass), p_.D, Rows{}, ~Flags{}, spare_);
+    for (int64_t k = 0; k < size_; ++k) s[k] += spare_[k];
   }
 
   // Each run of pieces is summed, if its task has not done so, and then the runs are.
@@ -160,14 +201,14 @@ class Outputs {
       norms[2 * j] = peak;
       norms[2 * j + 1] = z;
     }
-    if (p_.norms) write(p_.norms, 2, norms, pass);
+    if (p_.norms) unpack(span(p_.norms, 2, pass), rows(2, pass), ~Flags{}, norms);
   }
 
   // From the gradient of this pass's v, which total_ holds, to the planes that its sweep reads.
   void start_backward(int pass) const {
-    const Vec* grad_s = total_;
+    Vec* grad_s = total_;
     if (p_.squash) {
-      squash_packed(saved_s(pass), total_, spare_, count_, p_.D);
+      squash(saved_s(pass), total_, spare_);
       grad_s = spare_;
     }
     if (p_.grad_s) write(p_.grad_s, p_.D, grad_s, pass);
@@ -177,14 +218,14 @@ class Outputs {
 
     const int64_t J = p_.J, size = job_.routed;
     Vec *saved = worker_.logits, *norms = tile_.norms + job_.slots.coupling(pass) * 3 * J + first_;
-    read(p_.norms, 2, saved, pass);
-    read(p_.sums, size, sums_, pass);
+    pack(span(p_.norms, 2, pass), rows(2, pass), tile_.has_sample, saved);
+    read(p_.sums, p_.routed_size(), sums_, pass);
     for (int64_t j = 0; j < count_; ++j) {
       Vec mean = {};
       for (int64_t d = j * size; d < (j + 1) * size; ++d) mean += sums_[d] * grad_sums[d];
       norms[j] = saved[2 * j];
       norms[J + j] = saved[2 * j + 1];
-      norms[2 * J + j] = mean;
+      norms[2 * J + j] = sum_lanes(mean, job_.plan.along);
     }
   }
 
@@ -192,7 +233,7 @@ class Outputs {
   const RouteParams& p_;
   const Tile& tile_;
   const Worker& worker_;
-  const int64_t first_, count_, size_, routed_at_;
+  const int64_t first_, count_, output_, size_, routed_at_;
   Vec *const sums_, *const s_, *const spare_, *const total_;
 };
 

@@ -32,7 +32,7 @@ template <int N, int kTerms, bool kAdd>
 void mix_slots(const Job& job, const Tile& tile, int64_t step, int slot, Range columns,
                Matrix<Vec> grad) {
   constexpr int kTogether = N == 1 ? 1 : 2;
-  const int64_t J = job.p.J, D = job.p.D, plane = job.plan.columns, stride = job.slots.count * J;
+  const int64_t J = job.p.J, D = job.routed, plane = job.plan.columns, stride = job.slots.count * J;
   const Vec* coefficients = job.coefficients(tile, step, slot) + columns.begin / D;
   const Vec* planes = tile.planes + slot * plane + columns.begin;
   for (int64_t left = columns.size(), count = D - columns.begin % D; left > 0; count = D) {
@@ -63,7 +63,8 @@ void vote_gradient(const Job& job, const Tile& tile, int64_t step, Range columns
 // With shared weights u is every output's vote, so its gradient also sums over the outputs.
 template <int N>
 void shared_input_gradient(const Job& job, const Tile& tile, int64_t step, Vec* grad) {
-  const int64_t K = job.p.K, stride = job.slots.count * job.p.J, depth = job.slots.terms * job.p.J;
+  const int64_t K = job.routed, stride = job.slots.count * job.p.J,
+                depth = job.slots.terms * job.p.J;
   fill(grad, N * K, Vec{});
   for (int64_t first = 0; first < depth; first += 128) {
     const Vec* coefficients = job.coefficients(tile, step, 0) + first;
@@ -76,27 +77,22 @@ void shared_input_gradient(const Job& job, const Tile& tile, int64_t step, Vec* 
   }
 }
 
-inline void write_input_gradient(const Job& job, const Tile* tiles, int64_t tile_count,
-                                 int64_t step, Matrix<const Vec> grad) {
-  const RouteParams& p = job.p;
-  move_step(job, p.grad_u, &Tile::grad_u_offset, tiles, tile_count, step, p.weight ? 1 : p.J,
-            [&](const Span& span, const Rows& rows, Flags present, int64_t t, int64_t column) {
-              unpack(span, rows, present, &grad(t, column), grad.column_stride);
-            });
-}
-
 // For shared weights and given votes.
 template <int N>
 void input_gradient(const Job& job, const Tile* tiles, int64_t tile_count, int64_t step,
                     const Worker& worker) {
-  const int64_t size = job.p.weight ? job.p.K : job.plan.columns;
+  const int64_t size = job.p.weight ? job.routed : job.plan.columns;
   for (int64_t t = 0; t < tile_count; ++t) {
     Vec* grad = worker.votes + t * N * size;
     job.p.weight ? shared_input_gradient<N>(job, tiles[t], step, grad)
                  : vote_gradient<N>(job, tiles[t], step, {0, size}, {grad, size, 1});
   }
   for (int n = 0; n < N; ++n) {
-    write_input_gradient(job, tiles, tile_count, step + n, {worker.votes + n * size, N * size, 1});
+    move_step(job, job.p.grad_u, &Tile::grad_u_offset, tiles, tile_count, step + n,
+              job.p.weight ? 1 : job.p.J,
+              [&](const Span& span, const Rows& rows, Flags present, int64_t t, int64_t column) {
+                job.write(span, job.p.K, rows, present, worker.votes + (t * N + n) * size + column);
+              });
   }
 }
 
@@ -128,8 +124,9 @@ class DenseGradients {
         is_first_(is_first),
         tiles_(chunk.size),
         row_(ceil_div(p_.K, kLanes)),
-        samples_(min(tiles_ * kLanes, p_.B * job.plan.spread - chunk.first_tile * kLanes) /
-                 job.plan.spread) {}
+        samples_(job.plan.along > 1
+                     ? 1
+                     : min(tiles_ * kLanes / job.plan.spread, p_.B - chunk.first_tile * kLanes)) {}
 
   // Leaves these columns' share of du in grad_u, [N][K][tiles].
   template <int N>
@@ -150,9 +147,15 @@ class DenseGradients {
     }
   }
 
-  void write_inputs(int64_t step, const Vec* grad_u) const {
+  void write_inputs(int64_t step, Vec* grad_u) const {
+    const View& view = p_.grad_u;
+    for (int64_t k = 0; job_.plan.along > 1 && k < p_.K; ++k)
+      grad_u[k] = sum_lanes(grad_u[k], kLanes);
     for (int64_t t = 0; t < tiles_; ++t) {
-      write_input_gradient(job_, chunk_.tiles + t, 1, step, {grad_u + t, 0, tiles_});
+      const Tile& tile = chunk_.tiles[t];
+      unpack({view.data, view.dtype, 0, view.stride_d, p_.K},
+             job_.input_rows(tile, tile.grad_u_offset, view.stride_i, step),
+             job_.present(tile, step), grad_u + t, tiles_);
     }
   }
 
@@ -163,7 +166,8 @@ class DenseGradients {
       const Tile& tile = chunk_.tiles[t];
       const Rows rows = job_.input_rows(tile, tile.u_offset, p_.u.stride_i, step);
       const Flags present = job_.present(tile, step);
-      for (int lane = 0; lane < kLanes && tile.has_sample[lane]; ++lane, to += row_) {
+      for (int lane = 0; lane * job_.plan.along < kLanes && tile.has_sample[lane];
+           ++lane, to += row_) {
         present[lane]
             ? read_row({p_.u.data, p_.u.dtype, rows.offset[lane], p_.u.stride_d, p_.K}, to)
             : fill(to, row_, Vec{});
@@ -173,7 +177,7 @@ class DenseGradients {
 
   void add_to_inputs(int64_t step, Range columns, const Vec* grad, Vec* grad_u) const {
     const int64_t K = p_.K;
-    if (job_.plan.spread == 1) {
+    if (job_.plan.spread * job_.plan.along == 1) {
       const float* weight = job_.weight + (step * job_.plan.columns + columns.begin) * K;
       return multiply<true>({grad_u, tiles_, 1}, {weight, 1, K}, grad, K, tiles_, columns.size());
     }
@@ -189,17 +193,30 @@ class DenseGradients {
   }
 
   void add_to_weights(int64_t step, Range columns, const Vec* grad, const Vec* u) const {
-    using Narrow = float __attribute__((vector_size(kLanes == 16 ? 32 : 4 * kLanes)));
+    const auto* scalars = reinterpret_cast<const float*>(grad);
     const int spread = job_.plan.spread;
-    for (int lane = 0; lane < spread && step * spread + lane < p_.I; ++lane) {
-      const Matrix<const float> a{reinterpret_cast<const float*>(grad) + lane, tiles_ * kLanes,
-                                  spread};
-      const float* rows = reinterpret_cast<const float*>(u + lane * row_);
-      float* to =
-          grad_weight_ + ((step * spread + lane) * job_.plan.columns + columns.begin) * p_.K;
-      p_.K <= 8 ? outer_products<Narrow>(to, a, rows, columns.size())
-                : outer_products<Vec>(to, a, rows, columns.size());
+    if (job_.plan.along == 1) {
+      for (int lane = 0; lane < spread && step * spread + lane < p_.I; ++lane) {
+        add_to_rows((step * spread + lane) * job_.plan.columns + columns.begin, columns.size(),
+                    {scalars + lane, tiles_ * kLanes, spread}, u + lane * row_);
+      }
+      return;
     }
+    for (int64_t column = columns.begin, size = job_.routed; column < columns.end;) {
+      const int64_t j = column / size, end = min(columns.end, (j + 1) * size);
+      const int64_t d = (column - j * size) * kLanes;
+      add_to_rows((step * p_.J + j) * p_.D + d, min((end - column) * kLanes, p_.D - d),
+                  {scalars + (column - columns.begin) * kLanes, 1, 1}, u);
+      column = end;
+    }
+  }
+
+  void add_to_rows(int64_t first, int64_t count, Matrix<const float> grad, const Vec* u) const {
+    using Narrow = float __attribute__((vector_size(kLanes == 16 ? 32 : 4 * kLanes)));
+    float* to = grad_weight_ + first * p_.K;
+    const auto* rows = reinterpret_cast<const float*>(u);
+    p_.K <= 8 ? outer_products<Narrow>(to, grad, rows, count)
+              : outer_products<Vec>(to, grad, rows, count);
   }
 
   template <class V>

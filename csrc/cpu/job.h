@@ -71,12 +71,12 @@ class Job {
         slots(p),
         team(context, max(plan.tasks, plan.slices > 1 ? 1 : plan.chunk * plan.output_parts)),
         pieces_a_task(plan.slices > 1 || plan.tasks >= 4 * plan.run * team.size() ? plan.run : 1),
-        routed(p.routed_size()),
+        routed(plan.routed),
         vote_stride(plan.vote_vectors == plan.columns ? routed : 0),
         partial_size(plan.columns + 2 * p.J),
         column_block(min(plan.columns, max<int64_t>(48, 1024 / (kLanes * plan.chunk)))),
         weight_block(max<int64_t>(1, 2048 / (kLanes * p.K))),
-        output_block(min(p.J, max<int64_t>(1, 128 / max(p.D, routed)))) {
+        output_block(min(p.J, max<int64_t>(1, 128 / max(plan.output, routed)))) {
     Arena sizes{nullptr};
     carve(sizes);
     Arena arena{static_cast<char*>(context.allocate(sizes.used))};
@@ -93,7 +93,8 @@ class Job {
       Tile& tile = chunk.tiles[t];
       tile.first_lanes = 0;
       for (int lane = 0; lane < kLanes; ++lane) {
-        const int64_t own = ((chunk.first_tile + t) * kLanes + lane) >> __builtin_ctz(plan.spread);
+        const int64_t own =
+            ((chunk.first_tile + t) * kLanes + lane) >> __builtin_ctz(plan.spread * plan.along);
         const int64_t sample = tile.sample[lane] = min(own, p.B - 1);
         tile.has_sample[lane] = own < p.B ? -1 : 0;
         tile.first_lanes |= static_cast<uint32_t>(own < p.B && input_in_step(lane) == 0) << lane;
@@ -119,6 +120,24 @@ class Job {
       rows.owners |= static_cast<uint32_t>(input < p.I && tile.has_sample[lane]) << lane;
     }
     return rows;
+  }
+
+  // Between a span of whole capsules, each of `size` numbers, and vectors in this job's layout.
+  void read(Span span, int64_t size, const Rows& rows, Flags present, Vec* to) const {
+    if (plan.along == 1) return pack(span, rows, present, to);
+    each_capsule(span, size, rows, [&](const Span& capsule, int64_t at) {
+      present[0] ? read_row(capsule, to + at)
+                 : fill(to + at, ceil_div(capsule.count, kLanes), Vec{});
+    });
+  }
+
+  // Overwrites `from` if the row is absent.
+  void write(Span span, int64_t size, const Rows& rows, Flags present, Vec* from) const {
+    if (plan.along == 1) return unpack(span, rows, present, from);
+    each_capsule(span, size, rows, [&](const Span& capsule, int64_t at) {
+      if (!present[0]) fill(from + at, ceil_div(capsule.count, kLanes), Vec{});
+      write_row(capsule, from + at);
+    });
   }
 
   // Each lane's row in a contiguous tensor [B, size].
@@ -176,9 +195,18 @@ class Job {
   Worker* workers;
 
  private:
+  template <class Body>
+  static void each_capsule(Span span, int64_t size, const Rows& rows, Body body) {
+    if (size % kLanes == 0) size = span.count;  // no padding lies between them
+    const int64_t first = span.first + rows.offset[0];
+    for (int64_t k = 0, at = 0; k < span.count; k += size, at += ceil_div(size, kLanes)) {
+      body(Span{span.data, span.dtype, first + k * span.stride, span.stride, size}, at);
+    }
+  }
+
   void carve(Arena& arena) {
     const bool dense = p.votes == Votes::kDense;
-    const int64_t chunk_count = plan.slices > 1 ? team.size() : 1, outputs = p.J * p.D;
+    const int64_t chunk_count = plan.slices > 1 ? team.size() : 1, outputs = p.J * plan.output;
     chunks_ = arena.take<Chunk>(chunk_count);
     for (int64_t c = 0; c < chunk_count; ++c) {
       Chunk chunk{};
@@ -204,14 +232,17 @@ class Job {
     for (int w = 0; w < team.size(); ++w) {
       Worker unplaced, &worker = arena.memory ? workers[w] : unplaced;
       const int64_t made = plan.keep_votes ? 0 : plan.vote_vectors;
-      const int64_t returned = !backward || dense ? 0 : p.weight ? p.K : plan.columns;
+      const int64_t returned = !backward || dense ? 0 : p.weight ? routed : plan.columns;
       worker.votes = arena.take(plan.group * block * max(made, returned));
       worker.logits = arena.take((kBlockSteps + 2) * p.J);
       worker.u = arena.take(dense ? max(p.K * plan.group, block * grad_tiles * kLanes * row) : 0);
       worker.grad_u = arena.take(block * p.K * grad_tiles);
       worker.grad = arena.take(block * column_block * grad_tiles);
-      worker.weights = arena.take(dense ? max(weight_block * p.K, 2 * column_block * row) : 0);
-      worker.capsules = arena.take(3 * output_block * max(p.D, routed));
+      worker.weights =
+          arena.take(dense ? max(weight_block * p.K, 2 * column_block * plan.along * row)
+                     : p.weight && plan.along > 1 ? p.D * row + 1
+                                                  : 0);
+      worker.capsules = arena.take(3 * output_block * max(plan.output, routed));
     }
   }
 

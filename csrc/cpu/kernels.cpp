@@ -15,14 +15,14 @@ void describe(const RouteParams& p, char* text, size_t capacity) {
   const char* votes = p.votes == Votes::kShared ? "no votes are formed"
                       : !plan.keep_votes        ? "votes are made or read anew in each pass"
                                                 : "votes are kept for one chunk of the batch";
-  const int samples = kLanes / plan.spread;
+  const int samples = kLanes / (plan.spread * plan.along);
   std::snprintf(
       text, capacity,
       "CPU kernels (%s), in the layout that the cost model finds cheapest: a vector holds "
-      "%d samples x %d inputs, %s, a chunk has %" PRId64 " samples, and %" PRId64
+      "%d samples x %d inputs x %d numbers, %s, a chunk has %" PRId64 " samples, and %" PRId64
       " tasks can run at once",
-      FASTCAPS_TEXT(FASTCAPS_ISA), samples, plan.spread, votes, min(p.B, plan.chunk * samples),
-      plan.tasks);
+      FASTCAPS_TEXT(FASTCAPS_ISA), samples, plan.spread, plan.along, votes,
+      min(p.B, plan.chunk * samples), plan.tasks);
 }
 
 }  // namespace

@@ -3,7 +3,9 @@
 // threads.
 //
 // A tile is the samples that share a vector. Each takes `spread` lanes, so a step through the
-// inputs covers `spread` of them. A chunk is the tiles that go through all passes together.
+// inputs covers `spread` of them. Where samples and inputs are too few to fill lanes, or capsules
+// are long, the lanes run `along` one capsule instead, and whatever belongs to a pair is repeated
+// in all of them. A chunk is the tiles that go through all passes together.
 #pragma once
 
 #include "cpu/vec.h"
@@ -14,14 +16,16 @@ constexpr int kBlockSteps = 4;  // steps that are routed together, sharing their
 
 struct Plan {
   int spread;
+  int along;  // lanes that hold one capsule: 1 or all
   int64_t tiles, steps;
-  int64_t columns;       // J * routed_size()
-  int64_t vote_vectors;  // in a step: `columns`, or routed_size() if all outputs get the same
-  bool keep_votes;       // a chunk's votes are made once and kept, not made in each pass
-  int64_t chunk;         // tiles in a chunk
-  int64_t group;         // tiles that one task takes, to share its reads of weights or cache lines
-  int64_t slices;        // parts of the batch that run on their own; if 1, threads share each chunk
-  int64_t pieces;        // parts of the steps, each with its own partial sum
+  int64_t output, routed;  // vectors in an output capsule, and in what is routed to it
+  int64_t columns;         // J * routed
+  int64_t vote_vectors;    // in a step: `columns`, or `routed` if all outputs get the same
+  bool keep_votes;         // a chunk's votes are made once and kept, not made in each pass
+  int64_t chunk;           // tiles in a chunk
+  int64_t group;    // tiles that one task takes, to share its reads of weights or cache lines
+  int64_t slices;   // parts of the batch that run on their own; if 1, threads share each chunk
+  int64_t pieces;   // parts of the steps, each with its own partial sum
   int64_t run;      // pieces whose sums are added first, by one thread if there are few threads
   bool by_weights;  // adjacent tasks share their weights, not their tiles
   int64_t column_parts;  // of the products with dense weights, where the steps are too few
@@ -52,16 +56,21 @@ class Planner {
 
   Plan best() const {
     Plan best{};
-    for (int spread = 1; spread <= kLanes; spread *= 2) {
-      const int64_t tiles = ceil_div(p_.B * spread, kLanes);
-      if (dense() && spread > 1 && tiles > 1) break;
-      for (int64_t chunk = 1; chunk < 2 * tiles && chunk <= kMostTiles; chunk *= 2) {
+    const auto consider = [&](int spread, int along) {
+      const int64_t tiles = ceil_div(p_.B * spread * along, kLanes);
+      // Lanes with weights of their own cannot share them between tiles.
+      const int64_t most = dense() && spread * along > 1 ? 1 : min(2 * tiles - 1, kMostTiles);
+      for (int64_t chunk = 1; chunk <= most; chunk *= 2) {
         for (int keep = 0; keep <= (visits() > 1); ++keep) {
-          const Plan plan = evaluate(spread, min(chunk, tiles), keep);
+          const Plan plan = evaluate(spread, along, min(chunk, tiles), keep);
           if (plan.cycles > 0 && (best.cycles == 0 || plan.cycles < best.cycles)) best = plan;
         }
       }
+    };
+    for (int spread = 1; spread <= kLanes; spread *= 2) {
+      if (!dense() || spread == 1 || p_.B * spread <= kLanes) consider(spread, 1);
     }
+    consider(1, kLanes);
     return best;
   }
 
@@ -106,22 +115,30 @@ class Planner {
   // Cycles to make one vector of votes.
   double make_cycles(const Plan& plan) const {
     if (dense()) {
-      const double read = traffic(4.0 * p_.K * plan.spread / plan.chunk, weight_bytes());
+      const int sets = plan.spread * plan.along;  // of weights
+      const double read = traffic(4.0 * p_.K * sets / plan.chunk, weight_bytes());
+      if (plan.along > 1) return read + 20 + p_.K * kLanes / 4.0 + (p_.K % 4) * kLanes;
       return read + 1 + p_.K * (plan.spread > 1 ? kLanes / 4.0 : plan.chunk > 1 ? 0.52 : 0.65);
     }
     const bool adjacent = plan.spread == (p_.u.stride_i == 1 ? kLanes : 1);
-    const double bytes = 4.0 * p_.B * p_.I * plan.vote_vectors;
-    if (p_.u.stride_d <= 1) return 2 + traffic(kVectorBytes, bytes);
+    const double bytes = kVectorBytes * plan.tiles * plan.steps * plan.vote_vectors;
+    if (plan.along > 1) {
+      const double scalars = p_.u.stride_d == 1 ? 10 + 2 * (p_.K % kLanes) : 4 * p_.K;
+      return 1 + scalars / plan.routed + traffic(kVectorBytes, bytes);
+    }
+    if (p_.u.stride_d <= 1) return 2.5 + traffic(kVectorBytes, bytes);
     return (adjacent ? 1 : kLanes) + traffic(kVectorBytes + 256.0 / plan.group, bytes);
   }
 
   // Its cycles are 0 if it needs too much memory.
-  Plan evaluate(int spread, int64_t chunk, bool keep_votes) const {
+  Plan evaluate(int spread, int along, int64_t chunk, bool keep_votes) const {
     Plan plan{};
-    const int64_t routed = p_.routed_size();
+    const int64_t routed = plan.routed = ceil_div(p_.routed_size(), along);
+    const int64_t output = plan.output = ceil_div(p_.D, along);
     const bool same_votes = p_.votes == Votes::kShared || (!dense() && p_.u.stride_j == 0);
     plan.spread = spread;
-    plan.tiles = ceil_div(p_.B * spread, kLanes);
+    plan.along = along;
+    plan.tiles = ceil_div(p_.B * spread * along, kLanes);
     plan.steps = ceil_div(p_.I, spread);
     plan.columns = p_.J * routed;
     plan.vote_vectors = same_votes ? routed : plan.columns;
@@ -135,7 +152,7 @@ class Planner {
     const double steps = plan.steps, columns = plan.columns, passes = p_.passes;
     const double votes = steps * plan.vote_vectors;
     const double kept_bytes = keep_votes ? chunk * votes * kVectorBytes : 0;
-    const double planes = p_.J * max(p_.D, routed) * (backward_ ? 3 * passes + 1 : 2);
+    const double planes = p_.J * max(output, routed) * (backward_ ? 3 * passes + 1 : 2);
     const double coefficients = backward_ ? steps * p_.J * slots_.count : 0;
     const double other_bytes = chunk * (planes + coefficients) * kVectorBytes;
     const double budget = max(kScratchBytes, 2 * weight_bytes());
@@ -146,17 +163,23 @@ class Planner {
 
     // Cycles for one tile: its sweeps, and what lies between them.
     double sweeps = votes * make_cycles(plan) * (keep_votes ? 1 : visits()) +
-                    steps * passes * (1.5 * columns + 8.0 * p_.J + 40);
+                    steps * passes * (1.5 * columns + (along > 1 ? 12.0 : 8.0) * p_.J + 40);
     if (keep_votes) sweeps += traffic(votes * kVectorBytes * visits(), state_bytes);
     if (backward_) {
-      sweeps += steps * columns * (0.7 * slots_.terms + (dense() ? 1.1 * p_.K : 0));
+      sweeps +=
+          steps * columns *
+          (0.7 * slots_.terms + (dense() ? (spread * along > 1 ? kLanes / 2.0 : 1.1) * p_.K : 0));
       sweeps += traffic(2 * coefficients * kVectorBytes, state_bytes);
       sweeps += traffic(3 * weight_bytes() / chunk, 2 * weight_bytes());
       if (dense())
         sweeps += traffic(steps * planes * kVectorBytes / 8, chunk * planes * kVectorBytes);
     }
-    double finish = passes * p_.J * (40 + 4 * p_.D + routed * __builtin_ctz(spread));
-    if (p_.votes == Votes::kShared) finish += passes * columns * p_.D * (backward_ ? 2.4 : 1.2);
+    double finish =
+        passes * p_.J * (40 + 8 * output + routed * __builtin_ctz(spread) + (along > 1 ? 60 : 0));
+    if (p_.votes == Votes::kShared) {
+      const double product = p_.D * (along > 1 ? 3 + 1.5 * routed : 0.6 * p_.K);
+      finish += (backward_ ? 4 : 2) * passes * p_.J * product;
+    }
 
     const int64_t chunks = ceil_div(plan.tiles, chunk), groups = ceil_div(chunk, plan.group);
     const int64_t blocks = ceil_div(plan.steps, kBlockSteps);

@@ -105,6 +105,13 @@ class Block {
           [=](int64_t n, int64_t j, Vec dot) FASTCAPS_LAMBDA { dots(n, j) = dot; });
     };
     job_.vote_stride ? run(size) : run(0);
+    complete_dots(dots);
+  }
+
+  void complete_dots(Matrix<Vec> dots) const {
+    if (job_.plan.along == 1) return;
+    each_pair([&](int n, int64_t j)
+                  FASTCAPS_LAMBDA { dots(n, j) = sum_lanes(dots(n, j), kLanes); });
   }
 
   void dot_with_both(const Vec* first, Matrix<Vec> first_dots, const Vec* second,
@@ -120,6 +127,8 @@ class Block {
               FASTCAPS_LAMBDA { (which ? second_dots : first_dots)(n, j) = dot; });
       votes += vote_stride, first += size, second += size;
     }
+    complete_dots(first_dots);
+    complete_dots(second_dots);
   }
 
   // Adds the prior to the agreements, and switches off absent lanes.

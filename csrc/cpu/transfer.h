@@ -249,17 +249,20 @@ inline void read_row(const Span& span, Vec* to) {
   });
 }
 
-// The reverse, for a span of stride 1.
 inline void write_row(const Span& span, const Vec* from) {
   with_format(span.dtype, [&](auto format) FASTCAPS_LAMBDA {
     using Word = typename decltype(format)::Word;
     Word* data = static_cast<Word*>(span.data) + span.first;
-    int64_t left = span.count;
-    for (; left >= kLanes; left -= kLanes, data += kLanes)
-      store_words(data, format.encode(*from++));
-    if (left == 0) return;
-    const Bits bits = format.encode(*from);
-    for (int l = 0; l < left; ++l) data[l] = static_cast<Word>(bits[l]);
+    const int64_t count = span.count, stride = span.stride;
+    int64_t k = 0;
+    for (; stride == 1 && k + kLanes <= count; k += kLanes)
+      store_words(data + k, format.encode(*from++));
+    for (; k < count; k += kLanes) {
+      const Bits bits = format.encode(*from++);
+      FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
+        if (k + l < count) data[(k + l) * stride] = static_cast<Word>(bits[l]);
+      }
+    }
   });
 }
 

@@ -25,12 +25,12 @@ FASTCAPS_INLINE void move_step(const Job& job, const View& view, int64_t (Tile::
   if (view.stride_d == 1 && view.stride_j == size) size *= outputs, outputs = 1;
   for (int64_t j = 0; j < outputs; ++j) {
     const Span span{view.data, view.dtype, j * view.stride_j, view.stride_d, size};
-    for (int64_t t = 0; t < tile_count; ++t) move(span, rows[t], present[t], t, j * size);
+    for (int64_t t = 0; t < tile_count; ++t) move(span, rows[t], present[t], t, j * job.routed);
   }
 }
 
-// Where lanes hold different inputs they need different weights: calls use(first column, count)
-// for blocks of the columns, with worker.weights holding [count][K] vectors.
+// Where lanes hold different inputs or numbers they need different weights: calls use(first column,
+// count) for blocks of the columns, with worker.weights holding [count][K] vectors.
 template <class Use>
 FASTCAPS_INLINE void with_lane_weights(const Job& job, const Tile& tile, int64_t step,
                                        Range columns, const Worker& worker, Use use) {
@@ -39,8 +39,23 @@ FASTCAPS_INLINE void with_lane_weights(const Job& job, const Tile& tile, int64_t
   Vec* const weights = worker.weights;
   for (int64_t first = columns.begin; first < columns.end; first += job.weight_block) {
     const int64_t count = min(job.weight_block, columns.end - first);
-    read_columns<Float32>(float_span(job.weight, first * K, count * K), rows,
-                          [=](int64_t k, Vec w) FASTCAPS_LAMBDA { weights[k] = w; });
+    if (job.plan.along == 1) {
+      read_columns<Float32>(float_span(job.weight, first * K, count * K), rows,
+                            [=](int64_t k, Vec w) FASTCAPS_LAMBDA { weights[k] = w; });
+    } else {
+      int64_t j = first / job.routed, index = first % job.routed;
+      for (int64_t c = 0; c < count; ++c) {
+        const int64_t D = job.p.D, row = (step * job.p.J + j) * D;
+        Rows numbers;
+        Flags exists;
+        for (int lane = 0; lane < kLanes; ++lane) {
+          numbers.offset[lane] = (row + min(index * kLanes + lane, D - 1)) * K;
+          exists[lane] = index * kLanes + lane < D ? -1 : 0;
+        }
+        pack(float_span(job.weight, 0, K), numbers, exists, weights + c * K);
+        if (++index == job.routed) index = 0, ++j;
+      }
+    }
     use(first, count);
   }
 }
@@ -55,11 +70,11 @@ inline void make_votes(const Job& job, const Tile* tiles, int64_t tile_count, in
   move_step(job, p.u, &Tile::u_offset, tiles, tile_count, step, dense || !job.vote_stride ? 1 : p.J,
             [&](const Span& span, const Rows& rows, Flags present, int64_t t, int64_t column) {
               dense ? pack(span, rows, present, u + t, tile_count)
-                    : pack(span, rows, present, votes + t * tile_stride + column);
+                    : job.read(span, K, rows, present, votes + t * tile_stride + column);
             });
   if (!dense) return;
 
-  if (job.plan.spread == 1) {
+  if (job.plan.spread * job.plan.along == 1) {
     const float* weight = job.weight + (step * job.plan.columns + columns.begin) * K;
     multiply({votes + columns.begin, 1, tile_stride}, {weight, K, 1}, u, columns.size(), tile_count,
              K);

@@ -38,7 +38,7 @@ class _GivenVotes(RoutingLayer):
     weight = None
 
     def forward(self, u: Tensor, mask: Tensor | None = None, return_couplings: bool = False) -> Any:
-        return ops.dynamic_routing(u, **self._options(mask, None, return_couplings))
+        return self._route(u, None, mask, None, return_couplings)
 
 
 class _Squash(nn.Module):

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from fastcaps import _checks
 from fastcaps.layers.routing import RoutingLayer
-from fastcaps.ops import dynamic_routing
 
 Size = int | tuple[int, ...]
 
@@ -115,7 +114,7 @@ class _ConvCapsules(RoutingLayer):
         votes = votes.reshape(*batch, I, self.out_capsules, self.out_dim, *votes.shape[2:])
         first = len(batch)
         votes = votes.movedim((first, first + 1, first + 2), (-3, -2, -1))
-        routed = dynamic_routing(votes, **self._options(mask, prior, return_couplings))
+        routed = self._route(votes, None, mask, prior, return_couplings)
         v = (routed[0] if return_couplings else routed).movedim((-2, -1), (first, first + 1))
         return (v.contiguous(), routed[1]) if return_couplings else v.contiguous()
 

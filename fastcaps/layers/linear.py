@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from fastcaps import _checks
 from fastcaps.layers.routing import RoutingLayer
-from fastcaps.ops import capsule_linear
 
 
 class CapsuleLinear(RoutingLayer):
@@ -75,4 +74,4 @@ class CapsuleLinear(RoutingLayer):
         ):
             inputs = "I" if self.shared else self.in_capsules
             raise ValueError(f"u must have shape [..., {inputs}, {self.in_dim}], got {list(shape)}")
-        return capsule_linear(u, self.weight, **self._options(mask, prior, return_couplings))
+        return self._route(u, self.weight, mask, prior, return_couplings)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastcaps import _checks
+from fastcaps import _checks, ops
+from fastcaps._library import Operands
 from fastcaps.layers.scale import weight_deviation
 from fastcaps.ops import squash
 from fastcaps.reference import Activation, widen
@@ -74,9 +75,14 @@ class RoutingLayer(nn.Module):
             if parameter is not None:
                 nn.init.zeros_(parameter)
 
-    def _options(
-        self, mask: Tensor | None, prior: Tensor | None, return_couplings: bool
-    ) -> dict[str, Any]:
+    def _route(
+        self,
+        u: Tensor,
+        weight: Tensor | None,
+        mask: Tensor | None,
+        prior: Tensor | None,
+        return_couplings: bool,
+    ) -> Any:
         learned = self.prior
         if learned is not None and prior is not None:
             _checks.companion("prior", prior, _checks.FLOATS, learned.device)
@@ -87,17 +93,11 @@ class RoutingLayer(nn.Module):
                         f"got shape {list(prior.shape)}"
                     )
             prior = widen(learned) + prior
-        return {
-            "iterations": self.iterations,
-            "bias": self.bias,
-            "prior": learned if prior is None else prior,
-            "mask": mask,
-            "softmax_over": self.softmax_over,
-            "leaky": self.leaky,
-            "detach_agreement": self.detach_agreement,
-            "activation": self.activation,
-            "return_couplings": return_couplings,
-        }
+        rule = ops.make_rule(
+            self.iterations, self.softmax_over, self.leaky, self.detach_agreement, squash=True
+        )
+        operands = Operands(u, weight, None, self.bias, learned if prior is None else prior, mask)
+        return ops.route("u", operands, rule, self.activation, return_couplings)
 
     def extra_repr(self) -> str:
         parts = [
