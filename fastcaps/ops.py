@@ -180,7 +180,7 @@ def route(
 def _dispatch(operands: Operands, rule: Rule, activation: Activation, couplings: bool) -> Any:
     u = operands.u
     if not backends.use_kernels(u, couplings):
-        activate = reference.squash if activation is squash else partial(_activate, activation)
+        activate = squash if activation is squash else partial(_activate, activation)
         return _library.route_by_reference(
             operands, rule, activation=activate, return_couplings=couplings
         )

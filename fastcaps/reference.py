@@ -1,7 +1,8 @@
 """Dynamic routing in plain PyTorch: the kernels' oracle, and the fallback where none can run.
 
 It follows Procedure 1 of Sabour, Frosst and Hinton, "Dynamic Routing Between Capsules" (2017).
-Arguments are those of the public functions, which check them.
+Arguments are those of the public functions, which check them. Inside, j comes before i, so that
+the sums over an output's votes are matrix products.
 """
 
 from collections.abc import Callable
@@ -36,38 +37,42 @@ def squash(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def make_votes(u: Tensor, weight: Tensor | None, mask: Tensor | None) -> Tensor:
-    """Equation 2: û_ij = W_ij u_i. Without a weight, u holds the votes."""
+    """Equation 2: û_j|i = W_ij u_i, as [..., J, I, D]. Without a weight, u holds the votes."""
     if mask is not None:
         u = torch.where(mask[..., None, None] if weight is None else mask[..., None], u, 0.0)
     if weight is None:
-        return widen(u)
-    equation = "ijdk,...ik->...ijd" if weight.dim() == 4 else "jdk,...ik->...ijd"
-    return torch.einsum(equation, widen(weight), widen(u))
+        return widen(u).transpose(-3, -2).contiguous()
+    equation = "...ik,ijdk->...jid" if weight.dim() == 4 else "...ik,jdk->...jid"
+    return torch.einsum(equation, widen(u), widen(weight)).contiguous()
 
 
-def couple(b: Tensor, mask: Tensor | None, softmax_over: str, leaky: bool) -> Tensor:
-    """Equation 3: the couplings c_ij from the logits b_ij."""
+def starting_logits(votes: Tensor, prior: Tensor | None) -> Tensor:
+    b = votes.new_zeros(votes.shape[:-1])
+    return b if prior is None else (b.mT + prior).mT
+
+
+def couple(
+    b: Tensor, mask: Tensor | None, has_prior: bool, softmax_over: str, leaky: bool
+) -> Tensor:
+    """Equation 3: the couplings c from the logits b, both [..., J, I]."""
     if mask is not None:
-        b = torch.where(mask[..., None], b, -torch.inf)
+        b = torch.where(torch.atleast_1d(mask).unsqueeze(-2), b, -torch.inf)
     if leaky:
-        return torch.nn.functional.pad(b, (0, 1)).softmax(-1)[..., :-1]
-    axis = -1 if softmax_over == "outputs" else -2
+        return torch.nn.functional.pad(b, (0, 0, 0, 1)).softmax(-2)[..., :-1, :]
+    axis = -2 if softmax_over == "outputs" else -1
+    if mask is None and not has_prior:
+        return b.softmax(axis)
     is_empty = (b == -torch.inf).all(axis, keepdim=True)
     return torch.where(is_empty, 0.0, torch.where(is_empty, 0.0, b).softmax(axis))
 
 
-def starting_logits(votes: Tensor, prior: Tensor | None) -> Tensor:
-    b = torch.zeros_like(votes[..., 0])
-    return b if prior is None else b + prior
-
-
 def agreement(votes: Tensor, v: Tensor, detach: bool) -> Tensor:
-    a = (votes * v[..., None, :, :]).sum(-1)
+    a = (votes @ v.unsqueeze(-1)).squeeze(-1)
     return a.detach() if detach else a
 
 
 def weighted_sum(c: Tensor, votes: Tensor) -> Tensor:
-    return (c[..., None] * votes).sum(-3)
+    return (c.unsqueeze(-2) @ votes).squeeze(-2)
 
 
 def capsule_linear(
@@ -89,14 +94,14 @@ def capsule_linear(
     b = starting_logits(votes, prior)
     couplings = []
     for r in range(iterations):
-        c = couple(b, mask, softmax_over, leaky)
+        c = couple(b, mask, prior is not None, softmax_over, leaky)
         s = weighted_sum(c, votes)
         v = activation(s if bias is None else s + bias)
         if r < iterations - 1:
             b = b + agreement(votes, v, detach_agreement)
         couplings.append(c)
     v = v.to(u.dtype)
-    return (v, torch.stack(couplings, -3)) if return_couplings else v
+    return (v, torch.stack(couplings, -3).mT) if return_couplings else v
 
 
 def dynamic_routing(votes: Tensor, **options: Any) -> Any:
@@ -119,4 +124,4 @@ def routing_pass(
     b = starting_logits(votes, prior)
     if query is not None:
         b = b + agreement(votes, query, detach_agreement)
-    return weighted_sum(couple(b, mask, softmax_over, leaky), votes)
+    return weighted_sum(couple(b, mask, prior is not None, softmax_over, leaky), votes)
