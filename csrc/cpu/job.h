@@ -73,8 +73,9 @@ class Job {
         pieces_a_task(plan.slices > 1 || plan.tasks >= 4 * plan.run * team.size() ? plan.run : 1),
         routed(plan.routed),
         vote_stride(plan.vote_vectors == plan.columns ? routed : 0),
+        step_stride(plan.vote_vectors + (plan.vote_vectors % 64 == 0 ? 6 : 0)),
         partial_size(plan.columns + 2 * p.J),
-        column_block(min(plan.columns, max<int64_t>(48, 1024 / (kLanes * plan.chunk)))),
+        column_block(min(plan.columns, max<int64_t>(96, 2560 / (kLanes * plan.chunk)))),
         weight_block(max<int64_t>(1, 2048 / (kLanes * p.K))),
         output_block(min(p.J, max<int64_t>(1, 128 / max(plan.output, routed)))) {
     Arena sizes{nullptr};
@@ -188,6 +189,7 @@ class Job {
   const int64_t pieces_a_task;  // a whole run, if that leaves every thread enough tasks
   const int64_t routed;
   const int64_t vote_stride;  // from one output's votes to the next's
+  const int64_t step_stride;  // of votes; padded, or a block's steps would share cache sets
   const int64_t partial_size;
   // How many columns, or outputs, go through the first-level cache at a time.
   const int64_t column_block, weight_block, output_block;
@@ -221,7 +223,7 @@ class Job {
         tile.total = arena.take(outputs);
         tile.norms = arena.take(backward && p.over_inputs ? slots.passes * 3 * p.J : 0);
         tile.partials = arena.take(plan.pieces * partial_size);
-        tile.votes = arena.take(plan.keep_votes ? plan.steps * plan.vote_vectors : 0);
+        tile.votes = arena.take(plan.keep_votes ? plan.steps * step_stride : 0);
         tile.coefficients = arena.take(backward ? plan.steps * slots.count * p.J : 0);
       }
       if (arena.memory) chunks_[c] = chunk;
@@ -231,7 +233,7 @@ class Job {
     const int64_t grad_tiles = backward && dense ? plan.chunk : 0;
     for (int w = 0; w < team.size(); ++w) {
       Worker unplaced, &worker = arena.memory ? workers[w] : unplaced;
-      const int64_t made = plan.keep_votes ? 0 : plan.vote_vectors;
+      const int64_t made = plan.keep_votes ? 0 : step_stride;
       const int64_t returned = !backward || dense ? 0 : p.weight ? routed : plan.columns;
       worker.votes = arena.take(plan.group * block * max(made, returned));
       worker.logits = arena.take((kBlockSteps + 2) * p.J);

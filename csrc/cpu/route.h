@@ -77,7 +77,7 @@ class ChunkRun {
 
   void make_kept_votes(const Tile* tiles, int64_t count, int64_t step, Range columns,
                        const Worker& worker) const {
-    make_votes(job_, tiles, count, step, columns, tiles->votes + step * plan_.vote_vectors,
+    make_votes(job_, tiles, count, step, columns, tiles->votes + step * job_.step_stride,
                count > 1 ? tiles[1].votes - tiles[0].votes : 0, worker);
   }
 
@@ -98,7 +98,8 @@ class ChunkRun {
       make_votes_by_columns();
     }
     const bool makes_votes = needs_votes && !has_votes_;
-    const int64_t size = plan_.vote_vectors;
+    const int64_t size = job_.step_stride;
+    const Range all{0, plan_.columns};
     each_piece([&](const Tile* tiles, int64_t count, int64_t piece, const Worker& worker) {
       // A task's later pieces share one place, and are added to its first as they are done.
       const int64_t later = piece % job_.pieces_a_task, place = piece - later + (later > 0);
@@ -111,9 +112,9 @@ class ChunkRun {
       for_blocks(job_.piece(piece), [&](auto steps, int64_t step) {
         constexpr int N = steps.value;
         for (int n = 0; makes_votes && n < N; ++n) {
-          plan_.keep_votes ? make_kept_votes(tiles, count, step + n, {0, size}, worker)
-                           : make_votes(job_, tiles, count, step + n, {0, size},
-                                        worker.votes + n * size, N * size, worker);
+          plan_.keep_votes ? make_kept_votes(tiles, count, step + n, all, worker)
+                           : make_votes(job_, tiles, count, step + n, all, worker.votes + n * size,
+                                        N * size, worker);
         }
         for (int64_t t = 0; t < count; ++t) {
           const Vec* votes =

@@ -94,7 +94,7 @@ class Block {
 
   // dots(n, j) = vote(n, j) . plane(j)
   void dot_with(const Vec* plane, Matrix<Vec> dots) const {
-    const int64_t size = job_.routed, step_stride = job_.plan.vote_vectors;
+    const int64_t size = job_.routed, step_stride = job_.step_stride;
     const Vec* votes = votes_;
     const auto run = [=](int64_t vote_stride) FASTCAPS_LAMBDA {
       sum_rows<N, N == 1 ? 4 : 2>(
@@ -116,7 +116,7 @@ class Block {
 
   void dot_with_both(const Vec* first, Matrix<Vec> first_dots, const Vec* second,
                      Matrix<Vec> second_dots) const {
-    const int64_t size = job_.routed, step_stride = job_.plan.vote_vectors;
+    const int64_t size = job_.routed, step_stride = job_.step_stride;
     const Vec* votes = votes_;
     for (int64_t j = 0, J = p_.J, vote_stride = job_.vote_stride; j < J; ++j) {
       sum_block<N, 2>(
@@ -181,7 +181,7 @@ class Block {
 
   // sums(j) += weights(n, j) vote(n, j)
   void accumulate(Matrix<Vec> weights, Vec* sums) const {
-    const int64_t size = job_.routed, step_stride = job_.plan.vote_vectors;
+    const int64_t size = job_.routed, step_stride = job_.step_stride;
     const auto run = [&](auto earlier) FASTCAPS_LAMBDA {
       const Vec* votes = votes_;
       for (int64_t j = 0, J = p_.J, vote_stride = job_.vote_stride; j < J; ++j) {
