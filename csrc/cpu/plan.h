@@ -76,7 +76,7 @@ class Planner {
 
  private:
   static constexpr int64_t kMostTiles = 128;
-  static constexpr int64_t kMostTasks = 64;
+  static constexpr int64_t kMostTasks = 64, kFewestSlices = 16;
   static constexpr int64_t kLongestSum = 1024;  // steps; rounding errors grow with it
   static constexpr double kTaskCycles = 16e3, kBarrierCycles = 12e3;
   static constexpr double kWaiting = 0.12;  // of a shared phase, for its slowest thread
@@ -84,7 +84,8 @@ class Planner {
   static constexpr double kCoreCache = 0.4 * kMegabyte, kSharedCache = 24 * kMegabyte;
   static constexpr double kScratchBytes = 12 * kMegabyte;  // for a chunk, unless weights are larger
   static constexpr double kSliceBytes = 2 * kMegabyte;     // for the chunk of each thread
-  static constexpr double kPartialBytes = 8 * kMegabyte;   // for all slices' weight gradients
+  static constexpr double kPartialBytes =
+      8 * kMegabyte;  // for slices' weight gradients, unless u is larger
 
   bool dense() const { return p_.votes == Votes::kDense; }
 
@@ -169,6 +170,8 @@ class Planner {
       sweeps +=
           steps * columns *
           (0.7 * slots_.terms + (dense() ? (spread * along > 1 ? kLanes / 2.0 : 1.1) * p_.K : 0));
+      // A block of the votes' gradient spans the chunk, and outgrows the first-level cache with it.
+      if (dense()) sweeps += steps * columns * 1.2 * max(0, 62 - __builtin_clzll(chunk));
       sweeps += traffic(2 * coefficients * kVectorBytes, state_bytes);
       sweeps += traffic(3 * weight_bytes() / chunk, 2 * weight_bytes());
       if (dense())
@@ -187,10 +190,14 @@ class Planner {
     plan.pieces = ceil_div(plan.steps, kLongestSum);
     plan.slices = plan.column_parts = plan.output_parts = 1;
     double overhead = 500;
-    const int64_t slices = min(chunks, worth);
-    const double partial_bytes = p_.grad_weight ? (slices - 1) * weight_bytes() : 0;
+    const double partial_budget = max(kPartialBytes, 8.0 * p_.B * p_.I * p_.K);
+    const double gradient_bytes = p_.grad_weight ? weight_bytes() : 0;
+    int64_t slices = worth;
+    while ((slices - 1) * gradient_bytes > partial_budget) slices /= 2;
+    slices = min(chunks, slices);
+    const double partial_bytes = (slices - 1) * gradient_bytes;
     const int64_t shared_tasks = tasks_worth(chunk * sweeps / passes);
-    if (state_bytes <= kSliceBytes && partial_bytes <= kPartialBytes && slices >= shared_tasks) {
+    if (state_bytes <= kSliceBytes && slices >= min(shared_tasks, kFewestSlices)) {
       plan.slices = plan.tasks = slices;
       overhead += traffic(2 * partial_bytes, partial_bytes) / chunks;
     } else {
@@ -201,7 +208,7 @@ class Planner {
       plan.pieces = max(plan.pieces, min(wanted, blocks));
       plan.tasks = groups * plan.pieces;
       if (dense() && 2 * blocks <= shared_tasks) {
-        plan.column_parts = min(shared_tasks / blocks, ceil_div(plan.columns, 16));
+        plan.column_parts = min(shared_tasks / blocks, ceil_div(plan.columns, 64));
         plan.tasks = max(plan.tasks, blocks * plan.column_parts);
       }
       const double between = chunk * (finish / passes + plan.pieces * columns);

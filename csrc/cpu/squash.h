@@ -72,35 +72,38 @@ inline void squash(const SquashParams& p, Context& context) {
     Vec *x = scratch + worker * 2 * batch * size, *grad = p.grad ? x + batch * size : nullptr;
     const Range mine = part_of(units, team.size(), part);
     Rows rows[16];
-    const auto span = [&](const void* data, int64_t unit) {
-      return Span{const_cast<void*>(data), p.dtype, along_lanes ? unit * p.size : 0, p.inner,
-                  p.size};
-    };
     int64_t inner = mine.begin * kLanes % p.inner;
     int64_t offset = mine.begin * kLanes / p.inner * p.size * p.inner + inner;
-    const auto next_rows = [&](int64_t unit, Rows& next) {
+    const auto next_rows = [&](int64_t unit, int64_t length, Rows& next) {
       const int owners = static_cast<int>(min<int64_t>(kLanes, capsules - unit * kLanes));
       next.owners = (1u << owners) - 1;
       for (int lane = 0; lane < kLanes; ++lane) {
         next.offset[lane] = lane < owners ? offset++ : next.offset[0];
-        if (++inner == p.inner) inner = 0, offset += (p.size - 1) * p.inner;
+        if (++inner == p.inner) inner = 0, offset += (length - 1) * p.inner;
       }
     };
     for (int64_t first = mine.begin; first < mine.end; first += batch) {
       const int64_t count = min(batch, mine.end - first);
-      for (int64_t c = 0; c < count; ++c) {
-        if (!along_lanes) next_rows(first + c, rows[c]);
-        const auto read = [&](const void* from, Vec* to) {
-          along_lanes ? read_row(span(from, first + c), to)
-                      : pack(span(from, 0), rows[c], ~Flags{}, to);
-        };
-        read(p.x, x + c * size);
-        if (grad) read(p.grad, grad + c * size);
-      }
+      // Where capsules lie end to end, a lane takes `count` of them as one row.
+      const bool is_run = !along_lanes && p.inner == 1 && (first + count) * kLanes <= capsules;
+      const int64_t moves = is_run ? 1 : count, length = is_run ? count * p.size : p.size;
+      for (int64_t c = 0; !along_lanes && c < moves; ++c) next_rows(first + c, length, rows[c]);
+      const auto span = [&](const void* data, int64_t c) {
+        return Span{const_cast<void*>(data), p.dtype, along_lanes ? (first + c) * p.size : 0,
+                    p.inner, length};
+      };
+      const auto read = [&](const void* from, Vec* to) {
+        for (int64_t c = 0; c < moves; ++c) {
+          along_lanes ? read_row(span(from, c), to + c * size)
+                      : pack(span(from, c), rows[c], ~Flags{}, to + c * size);
+        }
+      };
+      read(p.x, x);
+      if (grad) read(p.grad, grad);
       squash_packed(x, grad, x, count, size, along_lanes ? kLanes : 1);
-      for (int64_t c = 0; c < count; ++c) {
-        along_lanes ? write_row(span(p.result, first + c), x + c * size)
-                    : unpack(span(p.result, 0), rows[c], ~Flags{}, x + c * size);
+      for (int64_t c = 0; c < moves; ++c) {
+        along_lanes ? write_row(span(p.result, c), x + c * size)
+                    : unpack(span(p.result, c), rows[c], ~Flags{}, x + c * size);
       }
     }
   });
