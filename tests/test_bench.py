@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -222,3 +223,10 @@ def test_on_a_gpu_graphs_are_compared_with_graphs(mode):
     assert (eager.graphs, replayed.graphs) == (False, True)
     assert all(each.seconds for each in eager.measurements + replayed.measurements)
     assert all(each.peak_bytes > 0 for each in eager.measurements)
+
+
+def test_the_committed_results_open():
+    paths = sorted((Path(__file__).parents[1] / "bench" / "results").glob("*.json"))
+    assert paths
+    for path in paths:
+        assert all(each.speed_up > 0 for each in Report.load(path).comparisons)

@@ -21,8 +21,13 @@ FAULTS = {
     ),
     "cpu: last piece dropped": (
         "cpu/finish.h",
-        "count_ * job_.routed, job_.plan.pieces,",
-        "count_ * job_.routed, max<int64_t>(1, job_.plan.pieces - 1),",
+        "add(partials, run * stride, runs,",
+        "add(partials, run * stride, max<int64_t>(1, runs - 1),",
+    ),
+    "cpu: dots not summed along a capsule": (
+        "cpu/sweep.h",
+        "sum_lanes(dots(n, j), kLanes)",
+        "dots(n, j)",
     ),
     "cpu: a slice's weight gradient dropped": (
         "cpu/route.h",
@@ -34,7 +39,7 @@ FAULTS = {
     "cpu: softmax's Jacobian lacks its mean": ("cpu/sweep.h", "(gb(n, j) - mean[n])", "gb(n, j)"),
     "cpu: softmax lacks its maximum": ("cpu/sweep.h", "max(peak[n], c(n, j))", "Vec{}"),
     "cpu: running softmax not rescaled": ("cpu/sweep.h", "sum * factors[j]", "sum"),
-    "cpu: no gb V term": ("cpu/grad.h", "count, job.slots.terms,", "count, job.slots.passes,"),
+    "cpu: no gb V term": ("cpu/grad.h", "terms = job.slots.terms;", "terms = job.slots.passes;"),
     "cpu: the mask multiplies": (
         "cpu/transfer.h",
         "= keep(present, x);",
