@@ -1,5 +1,10 @@
-"""The native operators as PyTorch sees them: fake kernels, and one backward formula for each."""
+"""The native operators as PyTorch sees them: fake kernels, and one backward formula for each.
 
+An operator returns None in place of a tensor that is not wanted.
+"""
+
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -81,59 +86,43 @@ def _differentiate(
     return tuple(next(remaining) if need else None for need in needed)
 
 
-def _rows(x: Tensor) -> Tensor:
-    """All but the last two axes as one. Batched gradients have a rule for reshape, not flatten."""
-    return x.reshape(-1, x.shape[-2], x.shape[-1])
-
-
 def _sum_of_outer_products(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """Pairs of [..., J, D] and [..., J, K] to [J, D, K]."""
-    device_type = pairs[0][0].device.type
-    if torch.is_autocast_enabled(device_type):
-        with torch.autocast(device_type, enabled=False):
+    """Pairs of [N, J, D] and [N, J, K] to [J, D, K]."""
+    if torch._C._is_any_autocast_enabled():
+        with torch._C._DisableAutocast():
             return _sum_of_outer_products(pairs)
-    factors = []
-    for left, right in pairs:
-        left, right = _rows(left).permute(1, 2, 0), _rows(right).transpose(0, 1)
-        if left.shape[2] <= _LONGEST_SUM:
-            factors.append((left, right))
-        else:
-            factors += zip(left.split(_LONGEST_SUM, 2), right.split(_LONGEST_SUM, 1), strict=True)
-    total = torch.bmm(*factors[0])
-    for left, right in factors[1:]:
-        total += torch.bmm(left, right)
+    if pairs[0][0].shape[0] > _LONGEST_SUM:
+        parts = [zip(a.split(_LONGEST_SUM), b.split(_LONGEST_SUM), strict=True) for a, b in pairs]
+        pairs = list(itertools.chain(*parts))
+    left, right = pairs[0]
+    total = torch.bmm(left.permute(1, 2, 0), right.transpose(0, 1))
+    for left, right in pairs[1:]:
+        total.baddbmm_(left.permute(1, 2, 0), right.transpose(0, 1))
     return total
 
 
-def _route_gradients(ctx: Any, grad: Tensor) -> Gradients:
-    sums, norms, *tensors = ctx.saved_tensors
-    rule, needed = ctx.rule, ctx.needs_input_grad[:6]
+def _route_gradients(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
+    """One for each operand, which autograd rounds to its dtype, and None for the rule."""
+    saved, rule, needed = ctx.saved_tensors, ctx.rule, ctx.needs_input_grad[:6]
     if torch.is_grad_enabled() or under_transform():
-        return _differentiate(
-            lambda *inputs: route_by_reference(Operands(*inputs), rule), tensors, needed, grad
+        found = _differentiate(
+            lambda *inputs: route_by_reference(Operands(*inputs), rule), saved[3:], needed, grad
         )
+        return *found, None
     need_u, need_weight, need_query, need_bias, need_prior, _ = needed
-    need_query = need_query and not rule.detach
-    grad_u, grad_weight, grad_query, grad_prior, grad_s, queries, grad_keys = (
-        _route_backward_op(
-            grad, sums, norms, *tensors, *rule,
-            need_u, need_weight, need_query, need_bias, need_prior,
-        )
-    )  # fmt: skip
-    _, weight, _, _, prior, _ = tensors
-    if need_weight and weight.dim() == 3:
-        pairs = [(grad_s, sums)] if rule.detach else [(grad_s, sums), (queries, grad_keys)]
-        grad_weight = _sum_of_outer_products(pairs)
-    if need_weight and weight.dtype != torch.float32:
-        grad_weight = grad_weight.to(weight.dtype)
-    return (
-        grad_u if need_u else None,
-        grad_weight if need_weight else None,
-        grad_query if need_query else None,
-        _rows(grad_s).sum(0) if need_bias else None,
-        grad_prior.sum_to_size(prior.shape) if need_prior else None,
-        None,
-    )
+    with _below_autograd():
+        grad_u, grad_weight, grad_query, grad_prior, grad_s, queries, grad_keys = (
+            _route_backward_op(
+                grad, *saved, *rule,
+                need_u, need_weight, need_query and not rule.detach, need_bias, need_prior,
+            )
+        )  # fmt: skip
+        if need_weight and grad_weight is None:
+            pairs = [(grad_s, saved[0]), (queries, grad_keys)]
+            grad_weight = _sum_of_outer_products(pairs[:1] if rule.detach else pairs)
+    grad_bias = grad_s.sum(0) if need_bias else None
+    grad_prior = grad_prior.sum_to_size(saved[7].shape) if need_prior else None
+    return grad_u, grad_weight, grad_query, grad_bias, grad_prior, None, None
 
 
 def _squash_gradients(ctx: Any, grad: Tensor) -> Gradients:
@@ -151,15 +140,14 @@ _below_autograd = torch._C._AutoDispatchBelowAutograd
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, ctx.rule = arguments
+        tensors, ctx.rule = arguments[:6], arguments[6]
+        is_real = type(tensors[0]) in (Tensor, torch.nn.Parameter)
         with _below_autograd():
-            out, sums, norms = _route_op(*tensors, *ctx.rule, True)
-        ctx.save_for_backward(sums, norms, *tensors)
+            out, sums, norms, votes = _route_op(*tensors, *arguments[6], True, is_real)
+        ctx.save_for_backward(sums, norms, votes, *tensors)
         return out
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        return *_route_gradients(ctx, grads[0]), None
+    backward = staticmethod(_route_gradients)
 
 
 class _Squash(torch.autograd.Function):
@@ -181,16 +169,13 @@ _apply_squash = super(torch.autograd.Function, _Squash).apply  # type: ignore[mi
 
 def route(operands: Operands, rule: Rule) -> Tensor:
     """The fused loop, or one pass of it. The result is float32."""
-    needs_grad = False
-    if torch.is_grad_enabled():
-        for tensor in operands:
-            needs_grad = needs_grad or (tensor is not None and tensor.requires_grad)
     if torch.compiler.is_compiling():
-        return _route_op(*operands, *rule, needs_grad)[0]
-    if needs_grad:
+        needs_grad = any(x is not None and x.requires_grad for x in operands)
+        return _route_op(*operands, *rule, needs_grad and torch.is_grad_enabled(), False)[0]
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
         return _apply_route(*operands, rule)
     with _below_autograd():
-        return _route_op(*operands, *rule, False)[0]
+        return _route_op(*operands, *rule, False, True)[0]
 
 
 def squash(x: Tensor, dim: int) -> Tensor:
@@ -204,7 +189,7 @@ def squash(x: Tensor, dim: int) -> Tensor:
 
 def _save_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.rule = Rule(*inputs[6:12])
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(*(x for x in output[1:] if x is not None))
     ctx.save_for_backward(*output[1:], *inputs[:6])
 
 
@@ -213,37 +198,41 @@ def _save_squash(ctx: Any, inputs: tuple[Tensor, int], output: Tensor | None) ->
     ctx.save_for_backward(x)
 
 
-def _floats(like: Tensor, wanted: bool, *shape: int) -> Tensor:
-    """Operators return an empty tensor in place of one that is not wanted."""
-    return like.new_empty(shape if wanted else (0,), dtype=torch.float32)
+def _floats(like: Tensor, wanted: bool, *shape: int) -> Tensor | None:
+    return like.new_empty(shape, dtype=torch.float32) if wanted else None
 
 
-def _fake_route(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_route(*arguments: Any) -> tuple[Tensor | None, ...]:
     u, weight, rule, keep = *arguments[:2], Rule(*arguments[6:12]), arguments[12]
+    if keep and arguments[13]:
+        raise RuntimeError("keep needs is_real=False, because these tensors are fake")
+    # One operand on the meta device brings the whole call here.
+    if any(x is not None and x.device != u.device for x in arguments[1:6]):
+        raise RuntimeError("all operands must be on the input's device")
     batch, _, J, D = sizes(u, weight)
     routed_size = u.shape[-1] if weight is not None and weight.dim() == 3 else D
+    rows = math.prod(batch) * rule.passes
     return (
         _floats(u, True, *batch, J, D),
-        _floats(u, keep, *batch, rule.passes, J, routed_size),
-        _floats(u, keep and rule.over_inputs, *batch, rule.passes, J, 2),
+        _floats(u, keep, rows, J, routed_size),
+        _floats(u, keep and rule.over_inputs, rows, J, 2),
+        None,
     )
 
 
-def _fake_route_backward(
-    _: Tensor, sums: Tensor, __: Tensor, *arguments: Any
-) -> tuple[Tensor, ...]:
-    u, weight, rule = *arguments[:2], Rule(*arguments[6:12])
-    need_u, need_weight, need_query, need_bias, need_prior = arguments[12:]
+def _fake_route_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    sums, u, weight, rule = arguments[1], *arguments[4:6], Rule(*arguments[10:16])
+    need_u, need_weight, need_query, need_bias, need_prior = arguments[16:]
     batch, I, J, D = sizes(u, weight)
-    need_shared = need_weight and weight is not None and weight.dim() == 3
+    need_shared = need_weight and weight.dim() == 3 and not u.is_cpu
     need_keys = need_shared and not rule.detach
     return (
-        torch.empty_like(u) if need_u else _floats(u, False),
-        _floats(u, need_weight and not need_shared, I, J, D, u.shape[-1]),
+        torch.empty_like(u) if need_u else None,
+        _floats(u, True, *weight.shape) if need_weight and not need_shared else None,
         _floats(u, need_query, *batch, J, D),
         _floats(u, need_prior, *batch, I, J),
-        _floats(u, need_bias or need_shared, *batch, rule.passes, J, D),
-        _floats(u, need_keys, *batch, rule.passes, J, D),
+        _floats(u, need_bias or need_shared, sums.shape[0], J, D),
+        _floats(u, need_keys, sums.shape[0], J, D),
         _floats(u, need_keys, *sums.shape),
     )
 

@@ -110,6 +110,18 @@ def why_reference(x: Tensor, return_couplings: bool = False) -> str:
     return _kernel_obstacle(x.device, x.dtype)
 
 
+def is_plain_call(x: Tensor) -> bool:
+    """Whether x goes to the kernels as it is: in eager mode, in float32, with no autocast or TF32."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.dtype is torch.float32
+        and (x.is_cpu or not allows_tf32())
+        and not torch._C._is_any_autocast_enabled()
+        and not why_reference(x)
+    )
+
+
 def use_kernels(x: Tensor, return_couplings: bool = False) -> bool:
     reason = why_reference(x, return_couplings)
     if reason and _backend == "fused":

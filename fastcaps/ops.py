@@ -167,7 +167,15 @@ def route(
     name: str, given: Operands, rule: Rule, activation: Activation, return_couplings: bool
 ) -> Any:
     """What the functions and the layers share. `name` is the caller's word for u."""
-    if activation is not squash or return_couplings is not False:
+    if activation is squash and return_couplings is False:
+        if backends.is_plain_call(given.u):
+            # The checks would outlast a small call's kernel, which refuses the same mistakes.
+            try:
+                return _fused(given, rule)
+            except (RuntimeError, AttributeError, IndexError):
+                _prepare(name, given)
+                raise
+    else:
         _checks.activation(activation)
         _checks.flag("return_couplings", return_couplings)
     operands, autocast = _prepare(name, given)

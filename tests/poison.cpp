@@ -33,13 +33,14 @@ void route_forward(const RouteParams& p, Context& context) {
   poison(p.out, 4 * p.B * p.J * p.D);
   poison(p.sums, 4 * p.B * p.passes * p.J * p.routed_size());
   poison(p.norms, 4 * p.B * p.passes * p.J * 2);
+  if (p.saved_votes) poison(p.saved_votes, 4 * inner->votes_worth_saving(p));
   Poisoned poisoned(context);
   inner->route_forward(p, poisoned);
 }
 
 void route_backward(const RouteParams& p, Context& context) {
   poison(p.grad_u.data, width(p.u.dtype) * p.B * p.I * p.K * (p.weight ? 1 : p.J));
-  poison(p.grad_weight, 4 * p.I * p.J * p.D * p.K);
+  poison(p.grad_weight, 4 * (p.tied || p.votes == Votes::kShared ? 1 : p.I) * p.J * p.D * p.K);
   poison(p.grad_query, 4 * p.B * p.J * p.D);
   poison(p.grad_prior, 4 * p.B * p.I * p.J);
   poison(p.grad_s, 4 * p.B * p.passes * p.J * p.D);
@@ -61,6 +62,9 @@ Kernels wrapper;
 
 extern "C" const Kernels* fastcaps_poison(const Kernels* kernels) {
   inner = kernels;
-  wrapper = {kernels->name, route_forward, route_backward, squash, kernels->describe};
+  wrapper = *kernels;
+  wrapper.route_forward = route_forward;
+  wrapper.route_backward = route_backward;
+  wrapper.squash = squash;
   return &wrapper;
 }

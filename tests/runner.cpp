@@ -67,6 +67,11 @@ class Problem final : public Context {
     return reinterpret_cast<T*>(results_.back().data);
   }
 
+  // For what only some kernels use, or each in its own way.
+  float* unprinted(bool wanted, int64_t count) {
+    return wanted ? static_cast<float*>(allocate(4 * count)) : nullptr;
+  }
+
   void print(DType inputs) const {
     for (const Result& result : results_) {
       const uint64_t header[] = {uint64_t(result.dtype), uint64_t(inputs), result.bytes};
@@ -91,6 +96,17 @@ class Problem final : public Context {
   std::vector<Result> results_;
 };
 
+void sum_factors(const RouteParams& p, float* grad_weight) {
+  for (int64_t at = 0; at < p.J * p.D * p.K; ++at) {
+    double sum = 0;
+    for (int64_t row = at / (p.D * p.K); row < p.B * p.passes * p.J; row += p.J) {
+      const int64_t left = row * p.D + at / p.K % p.D, right = row * p.K + at % p.K;
+      sum += p.grad_s[left] * p.sums[right] + (p.detach ? 0 : p.queries[left] * p.grad_keys[right]);
+    }
+    grad_weight[at] = static_cast<float>(sum);
+  }
+}
+
 void route(const Kernels& kernels) {
   Problem problem;
   RouteParams p{};
@@ -112,7 +128,8 @@ void route(const Kernels& kernels) {
   p.detach = sometimes();
 
   const auto dtype = static_cast<DType>(one_of({0, 0, 1, 2}));
-  const int64_t row = given ? p.J * p.D : p.K, outputs = p.J * p.D, weights = outputs * p.K;
+  const int64_t row = given ? p.J * p.D : p.K, outputs = p.J * p.D,
+                weights = (p.votes == Votes::kDense ? p.I : 1) * outputs * p.K;
   const float vote = std::min(0.5f, p.J / std::sqrt(1.0f * p.I * p.D));
   const auto view = [](void* data, DType type, int64_t b, int64_t i, int64_t j, int64_t d) {
     return View{data, type, {0, 0, 0, b}, i, j, d};
@@ -120,32 +137,40 @@ void route(const Kernels& kernels) {
   void* u = problem.input(p.B * p.I * row, given ? vote : 1 / std::sqrt(1.0f * p.K), dtype);
   p.u = sometimes() ? view(u, dtype, 1, row * p.B, given * p.K * p.B, p.B)
                     : view(u, dtype, p.I * row, row, given * p.K, 1);
-  if (!given) p.weight = problem.input((p.votes == Votes::kDense ? p.I : 1) * weights, vote, dtype);
+  if (!given) p.weight = problem.input(weights, vote, dtype);
   if (!p.squash && !sometimes()) p.query = problem.input<float>(p.B * outputs, 0.25f);
   if (p.squash && sometimes()) p.bias = problem.input<float>(outputs, 0.125f);
   if (sometimes()) p.prior = view(problem.input(p.I * p.J, 1), DType::kFloat32, 0, p.J, 1, 0);
   if (sometimes()) {
     p.mask = view(problem.input(p.B * p.I, 1, DType::kBool), DType::kBool, p.I, 1, 0, 0);
   }
+  if (p.votes == Votes::kShared && sometimes() && kernels.prefers_votes)
+    p.votes = Votes::kDense, p.tied = true;
+  if (const int64_t count = kernels.votes_worth_saving ? kernels.votes_worth_saving(p) : 0) {
+    p.saved_votes = problem.unprinted(true, count);
+  }
   const int64_t pass_rows = p.B * p.passes * p.J;
   p.out = problem.output(true, p.B * outputs);
-  p.sums = problem.output(true, pass_rows * p.routed_size());
+  p.sums = problem.unprinted(true, pass_rows * p.routed_size());
   p.norms = p.over_inputs ? problem.input<float>(pass_rows * 2, 1) : nullptr;
   kernels.route_forward(p, problem);
 
   const bool need_weight = !given && !sometimes();
-  const bool need_shared = need_weight && p.votes == Votes::kShared;
+  const bool need_shared = need_weight && p.votes == Votes::kShared && !kernels.sums_shared_weights;
   p.out = nullptr;
   p.grad_out = problem.input<float>(p.B * outputs, 1);
   p.grad_u = p.u;
   p.grad_u.data = problem.output<void>(!sometimes(), p.B * p.I * row, dtype);
-  p.grad_weight = problem.output(need_weight && !need_shared, p.I * weights);
+  float* grad_weight = problem.output(need_weight, weights);
+  p.grad_weight = need_shared ? nullptr : grad_weight;
   p.grad_query = problem.output(p.query && !p.detach, p.B * outputs);
   p.grad_prior = problem.output(p.prior.data, p.B * p.I * p.J);
-  p.grad_s = problem.output(p.bias || need_shared, pass_rows * p.D);
-  p.queries = problem.output(need_shared && !p.detach, pass_rows * p.D);
-  p.grad_keys = problem.output(need_shared && !p.detach, pass_rows * p.K);
+  p.grad_s = p.bias ? problem.output(true, pass_rows * p.D)
+                    : problem.unprinted(need_shared, pass_rows * p.D);
+  p.queries = problem.unprinted(need_shared && !p.detach, pass_rows * p.D);
+  p.grad_keys = problem.unprinted(need_shared && !p.detach, pass_rows * p.K);
   kernels.route_backward(p, problem);
+  if (need_shared) sum_factors(p, grad_weight);
   problem.print(dtype);
 }
 

@@ -58,7 +58,7 @@ def test_a_gradient_that_is_not_needed_is_not_computed(main_device, votes, wante
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             result = operator(*args, **kwargs or {})
             if operator is torch.ops.fastcaps.route_backward.default:
-                returned.extend(x.numel() > 0 for x in result)
+                returned.extend(x is not None for x in result)
             return result
 
     inputs = [x.to(main_device) for x in draw(votes, 2, 3, 4, 5, 6)]

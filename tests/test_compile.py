@@ -32,10 +32,10 @@ def test_opcheck_of_routing(real_device, votes, whole_loop):
     floats = [x if x is None else x.to(real_device).requires_grad_() for x in floats]
     rest = [torch.rand(3, 6, device=real_device) > 0.2, 3 if whole_loop else 1]
     rest += [whole_loop, False, False, whole_loop, False]
-    torch.library.opcheck(torch.ops.fastcaps.route.default, (*floats, *rest, True))
+    torch.library.opcheck(torch.ops.fastcaps.route.default, (*floats, *rest, True, False))
 
     floats = [x if x is None else x.detach() for x in floats]
-    saved = torch.ops.fastcaps.route(*floats, *rest, True)
+    saved = torch.ops.fastcaps.route(*floats, *rest, True, False)
     needs = [x is not None for x in floats]
     torch.library.opcheck(
         torch.ops.fastcaps.route_backward.default, (*saved, *floats, *rest, *needs)

@@ -87,9 +87,9 @@ def test_bad_arguments(backend, call, message):
 def valid_operator_calls():
     operands = [U, W, None, torch.ones(5, 6), torch.ones(3, 5), torch.ones(2, 3).bool()]
     rule = [3, True, False, False, True, False]
-    saved = [torch.ones(2, 5, 6), torch.ones(2, 3, 5, 6), torch.ones(2, 3, 5, 2)]
+    saved = [torch.ones(2, 5, 6), torch.ones(6, 5, 6), torch.ones(6, 5, 2), None]
     return {
-        "route": [*operands, *rule, True],
+        "route": [*operands, *rule, True, True],
         "route_backward": [*saved, *operands, *rule, True, True, False, True, True],
         "squash": [U, 1],
         "squash_backward": [U, U, 1],

@@ -1,5 +1,5 @@
-// The routing operators. Python explains mistakes to users; the checks here only have to make sure
-// that no arguments can send a kernel out of bounds.
+// The routing operators. They refuse every operand that Python's checks would: the commonest calls
+// come here unchecked, and Python only explains a refusal.
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
@@ -52,7 +52,18 @@ class Route {
   }
 
   Shape per_sample(std::initializer_list<int64_t> rest) const { return Shape(batch_, rest); }
-  Shape per_pass(int64_t size) const { return per_sample({p.passes, p.J, size}); }
+  Shape per_pass(int64_t size) const { return {p.B * p.passes, p.J, size}; }
+
+  // Backward tells this choice from the size of the sums, so it needs D and K to differ.
+  bool can_tie() const {
+    return p.votes == Votes::kShared && p.D != p.K && call.kernels().prefers_votes;
+  }
+  void tie() { p.votes = Votes::kDense, p.tied = true; }
+
+  int64_t votes_worth_saving() const {
+    const auto count = call.kernels().votes_worth_saving;
+    return count && p.B > 0 ? count(p) : 0;
+  }
 
   const float* floats(const char* name, const Tensor& tensor, const Shape& shape) {
     expect_like(name, tensor, ScalarType::Float, u_);
@@ -60,10 +71,11 @@ class Route {
     return static_cast<const float*>(call.contiguous(tensor));
   }
 
-  // Allocates a result and points `data` at it; an empty tensor if it is not wanted.
+  // Allocates a result and points `data` at it; an undefined tensor if it is not wanted.
   Tensor output(bool wanted, const Shape& shape, float*& data) const {
-    Tensor tensor = allocate(u_, wanted ? shape.sizes() : Shape{0}.sizes());
-    if (wanted) data = static_cast<float*>(tensor.mutable_data_ptr());
+    if (!wanted) return Tensor();
+    Tensor tensor = allocate(u_, shape.sizes());
+    data = static_cast<float*>(tensor.mutable_data_ptr());
     return tensor;
   }
 
@@ -133,26 +145,33 @@ class Route {
   Sizes batch_;
 };
 
-std::tuple<Tensor, Tensor, Tensor> route(Tensor u, OptionalTensor weight, OptionalTensor query,
-                                         OptionalTensor bias, OptionalTensor prior,
-                                         OptionalTensor mask, int64_t passes, bool over_inputs,
-                                         bool leaky, bool detach, bool squash, bool allow_tf32,
-                                         bool keep) {
+// `keep` asks for what backward needs. With `is_real`, no fake kernel has to foresee its shapes,
+// and the kernels may choose them.
+std::tuple<Tensor, Tensor, Tensor, Tensor> route(Tensor u, OptionalTensor weight,
+                                                 OptionalTensor query, OptionalTensor bias,
+                                                 OptionalTensor prior, OptionalTensor mask,
+                                                 int64_t passes, bool over_inputs, bool leaky,
+                                                 bool detach, bool squash, bool allow_tf32,
+                                                 bool keep, bool is_real) {
   Route r(u, weight, query, bias, prior, mask, passes, over_inputs, leaky, detach, squash,
           allow_tf32);
   RouteParams& p = r.p;
+  if (is_real && r.can_tie() && r.call.kernels().prefers_votes(p)) r.tie();
   Tensor out = r.output(true, r.per_sample({p.J, p.D}), p.out);
   Tensor sums = r.output(keep, r.per_pass(p.routed_size()), p.sums);
   Tensor norms = r.output(keep && over_inputs, r.per_pass(2), p.norms);
+  const int64_t count = keep && is_real ? r.votes_worth_saving() : 0;
+  Tensor votes = r.output(count > 0, {count}, p.saved_votes);
   if (p.B > 0) r.call.kernels().route_forward(p, r.call);
-  return {out, sums, norms};
+  return {out, sums, norms, votes};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> route_backward(
-    Tensor grad, Tensor sums, Tensor norms, Tensor u, OptionalTensor weight, OptionalTensor query,
-    OptionalTensor bias, OptionalTensor prior, OptionalTensor mask, int64_t passes,
-    bool over_inputs, bool leaky, bool detach, bool squash, bool allow_tf32, bool need_u,
-    bool need_weight, bool need_query, bool need_bias, bool need_prior) {
+    Tensor grad, Tensor sums, OptionalTensor norms, OptionalTensor votes, Tensor u,
+    OptionalTensor weight, OptionalTensor query, OptionalTensor bias, OptionalTensor prior,
+    OptionalTensor mask, int64_t passes, bool over_inputs, bool leaky, bool detach, bool squash,
+    bool allow_tf32, bool need_u, bool need_weight, bool need_query, bool need_bias,
+    bool need_prior) {
   Route r(u, weight, query, bias, prior, mask, passes, over_inputs, leaky, detach, squash,
           allow_tf32);
   RouteParams& p = r.p;
@@ -160,14 +179,25 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> route_backwar
   STD_TORCH_CHECK(!need_query || (query && !detach), "need_query needs a query, not detached");
   STD_TORCH_CHECK(!need_prior || prior, "need_prior needs a prior");
   p.grad_out = r.floats("grad", grad, r.per_sample({p.J, p.D}));
+  if (r.can_tie() && sums.dim() == 3 && sums.size(2) == p.D) r.tie();
   p.sums = const_cast<float*>(r.floats("sums", sums, r.per_pass(p.routed_size())));
-  if (over_inputs) p.norms = const_cast<float*>(r.floats("norms", norms, r.per_pass(2)));
+  STD_TORCH_CHECK(norms.has_value() == over_inputs,
+                  "norms must come with over_inputs, and only then");
+  if (norms) p.norms = const_cast<float*>(r.floats("norms", *norms, r.per_pass(2)));
+  if (votes) {
+    const float* saved = r.floats("votes", *votes, {r.votes_worth_saving()});
+    // A saved-tensor hook can hand them back at any address. Then they are made again.
+    if (reinterpret_cast<uintptr_t>(saved) % 64 == 0 && votes->numel() > 0)
+      p.saved_votes = const_cast<float*>(saved);
+  }
 
-  const bool need_shared = need_weight && p.votes == Votes::kShared;
+  const bool need_shared =
+      need_weight && p.votes == Votes::kShared && !r.call.kernels().sums_shared_weights;
   const bool need_keys = need_shared && !detach;
-  Tensor grad_u = need_u ? allocate_like(u) : allocate(u, Shape{0}.sizes());
+  Tensor grad_u = need_u ? allocate_like(u) : Tensor();
   if (need_u) p.grad_u = r.input_view(grad_u, grad_u.mutable_data_ptr(), p.u.dtype);
-  Tensor grad_weight = r.output(need_weight && !need_shared, {p.I, p.J, p.D, p.K}, p.grad_weight);
+  Tensor grad_weight = r.output(need_weight && !need_shared,
+                                weight ? Shape(weight->sizes(), {}) : Shape{0}, p.grad_weight);
   Tensor grad_query = r.output(need_query, r.per_sample({p.J, p.D}), p.grad_query);
   Tensor grad_prior = r.output(need_prior, r.per_sample({p.I, p.J}), p.grad_prior);
   Tensor grad_s = r.output(need_bias || need_shared, r.per_pass(p.D), p.grad_s);
@@ -175,7 +205,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> route_backwar
   Tensor grad_keys = r.output(need_keys, r.per_pass(p.K), p.grad_keys);
   if (p.B > 0) {
     r.call.kernels().route_backward(p, r.call);
-  } else {
+  } else if (grad_weight.defined()) {
     torch::stable::zero_(grad_weight);
   }
   return {grad_u, grad_weight, grad_query, grad_prior, grad_s, queries, grad_keys};
@@ -194,10 +224,13 @@ void implement(Library& m) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastcaps, m) {
-  m.def("route(" FASTCAPS_ROUTE_ARGUMENTS ", bool keep) -> (Tensor, Tensor, Tensor)");
-  m.def("route_backward(Tensor grad, Tensor sums, Tensor norms, " FASTCAPS_ROUTE_ARGUMENTS
-        ", bool need_u, bool need_weight, bool need_query, bool need_bias, bool need_prior)"
-        " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  m.def("route(" FASTCAPS_ROUTE_ARGUMENTS
+        ", bool keep, bool is_real) -> (Tensor, Tensor, Tensor, Tensor)");
+  m.def(
+      "route_backward(Tensor grad, Tensor sums, Tensor? norms, Tensor? "
+      "votes, " FASTCAPS_ROUTE_ARGUMENTS
+      ", bool need_u, bool need_weight, bool need_query, bool need_bias, bool need_prior)"
+      " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 STABLE_TORCH_LIBRARY_IMPL(fastcaps, CPU, m) { implement(m); }
 STABLE_TORCH_LIBRARY_IMPL(fastcaps, CUDA, m) { implement(m); }

@@ -44,6 +44,7 @@ struct RouteParams {
   bool squash;       // false only with one pass, whose s is then the output
   bool detach;       // the agreements vote . V are constants to the gradient
   bool allow_tf32;
+  bool tied;  // shared weights that run as dense ones, because Kernels::prefers_votes() said so
 
   View u;              // [..., I, K], or the votes [..., I, J, D]
   const void* weight;  // in u's dtype
@@ -52,14 +53,15 @@ struct RouteParams {
   View prior;          // [..., I, J], float32
   View mask;           // [..., I], bool
 
-  // Forward writes these; backward reads sums and norms.
+  // Forward writes these; backward reads all but out.
   float* out;    // [B, J, D]
   float* sums;   // [B, R, J, routed_size()]: the sum over i of c_ij times what is routed; no bias
   float* norms;  // [B, R, J, 2], over inputs only: m and z with c = exp(logit - m) * z
+  float* saved_votes;  // Kernels::votes_worth_saving() numbers in the kernels' own order, or null
 
   const float* grad_out;  // [B, J, D]
   View grad_u;            // u's shape and dtype, exactly 0 for masked inputs
-  float* grad_weight;     // [I, J, D, K], dense weights only
+  float* grad_weight;     // the weights' shape; for shared ones see Kernels::sums_shared_weights
   float* grad_query;      // [B, J, D]; never wanted with detach
   float* grad_prior;      // [B, I, J]
   // Per-pass factors, from which the caller sums the gradients of the bias and of shared weights.

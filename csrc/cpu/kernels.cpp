@@ -11,24 +11,31 @@ namespace fastcaps::cpu::FASTCAPS_ISA {
 namespace {
 
 void describe(const RouteParams& p, char* text, size_t capacity) {
-  const Plan plan = Planner(p, false).best();
+  const Plan plan = make_plan(p, false);
   const char* votes = p.votes == Votes::kShared ? "no votes are formed"
+                      : plan.in_place           ? "votes are read where they lie"
                       : !plan.keep_votes        ? "votes are made or read anew in each pass"
                                                 : "votes are kept for one chunk of the batch";
-  const int samples = kLanes / (plan.spread * plan.along);
+  const int samples = kLanes / plan.spread;
   std::snprintf(
       text, capacity,
       "CPU kernels (%s), in the layout that the cost model finds cheapest: a vector holds "
-      "%d samples x %d inputs x %d numbers, %s, a chunk has %" PRId64 " samples, and %" PRId64
-      " tasks can run at once",
-      FASTCAPS_TEXT(FASTCAPS_ISA), samples, plan.spread, plan.along, votes,
+      "%d samples x %d inputs, capsules lie %s the lanes, %s, a chunk has %" PRId64
+      " samples, and %" PRId64 " tasks can run at once",
+      FASTCAPS_TEXT(FASTCAPS_ISA), samples, plan.spread, plan.along ? "along" : "across", votes,
       min(p.B, plan.chunk * samples), plan.tasks);
 }
 
 }  // namespace
 
 extern const Kernels kernels;
-const Kernels kernels = {FASTCAPS_TEXT(FASTCAPS_ISA), route_forward, route_backward, squash,
-                         describe};
+const Kernels kernels = {FASTCAPS_TEXT(FASTCAPS_ISA),
+                         route_forward,
+                         route_backward,
+                         squash,
+                         describe,
+                         votes_worth_saving,
+                         prefers_votes,
+                         true};
 
 }  // namespace fastcaps::cpu::FASTCAPS_ISA

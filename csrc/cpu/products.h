@@ -42,47 +42,63 @@ struct Matrix {
 };
 
 // c (+)= a b, where a holds scalars, and b and c hold vectors V at strides counted in floats.
-template <class V, int kRows, int kColumns>
-FASTCAPS_INLINE void multiply_rows(Matrix<float> c, Matrix<const float> a, Matrix<const float> b,
-                                   int64_t rows, int64_t columns, int64_t depth, bool add) {
-  // Two blocks of 4 keep the multipliers busier than one of 6 and one of 2.
-  for (; rows >= kRows && !(kRows == 6 && rows == 8); rows -= kRows) {
+// `rows` is a multiple of kRows. One of a's strides is 1; knowing which frees registers for
+// addresses.
+template <class V, bool kAdd, bool kAdjacentRows, int kRows, int kColumns>
+__attribute__((noinline)) void multiply_tiles(Matrix<float> c, Matrix<const float> a,
+                                              const float* b, int64_t b_stride, int64_t rows,
+                                              int64_t columns, int64_t depth) {
+  constexpr int kWidth = sizeof(V) / 4;
+  (kAdjacentRows ? a.row_stride : a.column_stride) = 1;
+  for (; rows > 0; rows -= kRows) {
     for (int64_t column = 0; column < columns; column += kColumns) {
       const auto term = [=](int64_t m, int64_t n, int64_t k) FASTCAPS_LAMBDA {
-        return a(m, k) * load<V>(&b(k, column) + n * (sizeof(V) / 4));
+        return a(m, k) * load<V>(b + k * b_stride + (column + n) * kWidth);
       };
       float* const corner = &c(0, column);
       sum_block<kRows, kColumns>(0, 0, depth, term, [=](int64_t m, int64_t n, V x) FASTCAPS_LAMBDA {
         float* to = corner + m * c.row_stride + n * c.column_stride;
-        store(to, add ? x + load<V>(to) : x);
+        store(to, kAdd ? x + load<V>(to) : x);
       });
     }
     a.data += kRows * a.row_stride;
     c.data += kRows * c.row_stride;
   }
-  if constexpr (kRows > 1) {
-    multiply_rows<V, (kRows > 4 ? 4 : kRows / 2), kColumns>(c, a, b, rows, columns, depth, add);
-  }
+}
+
+// The last rows go in two tiles of nearly equal height: a low one would wait for its own sums.
+template <class V, bool kAdd, bool kAdjacentRows, int kColumns, int kUsual, int... kBelow>
+FASTCAPS_INLINE void multiply_rows(Matrix<float> c, Matrix<const float> a, const float* b,
+                                   int64_t b_stride, int64_t rows, int64_t columns, int64_t depth,
+                                   std::integer_sequence<int, kBelow...>) {
+  static constexpr decltype(&multiply_tiles<V, kAdd, kAdjacentRows, 1, 1>) kTiles[] = {
+      multiply_tiles<V, kAdd, kAdjacentRows, kBelow + 1, kColumns>...};
+  constexpr int64_t kHighest = sizeof...(kBelow);
+  const auto take = [&](int64_t height, int64_t count) FASTCAPS_LAMBDA {
+    if (count == 0) return;
+    kTiles[height - 1](c, a, b, b_stride, count, columns, depth);
+    a.data += count * a.row_stride, c.data += count * c.row_stride, rows -= count;
+  };
+  take(kUsual, rows % kUsual == 0 ? rows : max<int64_t>(0, rows / kUsual - 1) * kUsual);
+  if (rows > kHighest) take(rows / 2, rows % 2 ? rows / 2 : rows);
+  take(rows, rows);
 }
 
 // The columns of b are adjacent vectors, `b_stride` floats from row to row.
 template <class V, bool kAdd>
-__attribute__((noinline)) void multiply(Matrix<float> c, Matrix<const float> a, const float* b,
-                                        int64_t b_stride, int64_t rows, int64_t columns,
-                                        int64_t depth) {
-  constexpr int kWidth = sizeof(V) / 4;
+FASTCAPS_INLINE void multiply(Matrix<float> c, Matrix<const float> a, const float* b,
+                              int64_t b_stride, int64_t rows, int64_t columns, int64_t depth) {
   const int64_t paired = columns / 2 * 2;
-  const auto run = [&](Matrix<const float> scalars) FASTCAPS_LAMBDA {
+  const auto run = [&](auto adjacent) FASTCAPS_LAMBDA {
     if (paired)
-      multiply_rows<V, 6, 2>(c, scalars, {b, b_stride, kWidth}, rows, paired, depth, kAdd);
+      multiply_rows<V, kAdd, adjacent.value, 2, 6>(c, a, b, b_stride, rows, paired, depth,
+                                                   std::make_integer_sequence<int, 6>());
     if (paired == columns) return;
     c.data = &c(0, paired);
-    multiply_rows<V, 8, 1>(c, scalars, {b + paired * kWidth, b_stride, kWidth}, rows, 1, depth,
-                           kAdd);
+    multiply_rows<V, kAdd, adjacent.value, 1, 8>(c, a, b + paired * (sizeof(V) / 4), b_stride, rows,
+                                                 1, depth, std::make_integer_sequence<int, 11>());
   };
-  // A stride known to be 1 frees the registers that the other rows' addresses need.
-  if (a.column_stride == 1) return run({a.data, a.row_stride, 1});
-  a.row_stride == 1 ? run({a.data, 1, a.column_stride}) : run(a);
+  a.column_stride == 1 ? run(std::false_type{}) : run(std::true_type{});
 }
 
 // c (+)= a b on whole vectors, with b dense.

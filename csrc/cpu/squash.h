@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/squash.h"
+#include "cpu/rows.h"
 #include "cpu/team.h"
 #include "cpu/transfer.h"
 
@@ -20,41 +21,64 @@ FASTCAPS_INLINE Vec long_sum(int64_t count, Term term) {
 }
 
 // Squashes `count` capsules of `size` vectors each, or with `grad` gives the gradient of s. A lane
-// holds a capsule, or `width` lanes hold one between them. The result may overwrite an argument.
-inline void squash_packed(const Vec* s, const Vec* grad, Vec* result, int64_t count, int64_t size,
-                          int width = 1) {
-  // Several capsules go through each stage together, to hide the latency of its divisions.
-  constexpr int kBatch = 8;
-  for (int64_t first = 0; first < count; first += kBatch) {
-    const int batch = static_cast<int>(min<int64_t>(kBatch, count - first));
-    Vec scales[kBatch], norms[kBatch];
-    SquashFactors<Vec> factors[kBatch];
-    for (int c = 0; c < batch; ++c) {
-      const Vec* x = s + (first + c) * size;
+// holds a capsule, or capsules lie along the lanes. The result may overwrite an argument.
+template <bool kAlong>
+void squash_packed(const Vec* s, const Vec* grad, Vec* result, int64_t count, int64_t size) {
+  // Several capsules go through each stage together, to hide the latency of its divisions. Those
+  // that lie along share them too, a lane each.
+  constexpr int kBatch = kAlong ? kLanes : 8;
+  for (int64_t first = 0; first < count;
+       first += kBatch, s += kBatch * size, result += kBatch * size) {
+    const int batch = static_cast<int>(min<int64_t>(kBatch, count - first)),
+              vectors = kAlong ? 1 : batch;
+    const auto reduce = [=](Vec* to, auto combine, auto of_capsule) FASTCAPS_LAMBDA {
+      for (int c = 0; c < batch; ++c) to[c] = of_capsule(c);
+      if constexpr (kAlong) {
+        fill(to + batch, kBatch - batch, Vec{});
+        to[0] = combine_each(to, combine);
+      }
+    };
+    const auto own = [](const Vec* all, int c)
+                         FASTCAPS_LAMBDA { return kAlong ? splat(all[0][c]) : all[c]; };
+    Vec scales[kBatch], squares[kBatch], gains[kBatch], alongs[kBatch];
+    reduce(scales, Larger{}, [=](int c) FASTCAPS_LAMBDA {
       Vec peak = {};
-      for (int64_t d = 0; d < size; ++d) peak = max(peak, abs(x[d]));
-      scales[c] = squash_scale(max_lanes(peak, width));
+      for (int64_t d = 0; d < size; ++d) peak = max(peak, abs(s[c * size + d]));
+      return peak;
+    });
+    for (int c = 0; c < vectors; ++c) scales[c] = squash_scale(scales[c]);
+    reduce(squares, Add{}, [&](int c) FASTCAPS_LAMBDA {
+      const Vec *x = s + c * size, scale = own(scales, c);
+      return long_sum(size, [=](int64_t d) { return (x[d] * scale) * (x[d] * scale); });
+    });
+    const Vec* grads = grad ? grad + first * size : nullptr;
+    if (grads) {
+      reduce(alongs, Add{}, [&](int c) FASTCAPS_LAMBDA {
+        const Vec *x = s + c * size, *g = grads + c * size, scale = own(scales, c);
+        return long_sum(size, [=](int64_t d) { return x[d] * scale * g[d]; });
+      });
+    }
+    for (int c = 0; c < vectors; ++c) {
+      const SquashFactors<Vec> factors = squash_factors(scales[c], sqrt(squares[c]));
+      gains[c] = grads ? factors.across : factors.gain;
+      if (grads) alongs[c] *= factors.along;
     }
     for (int c = 0; c < batch; ++c) {
-      const Vec *x = s + (first + c) * size, scale = scales[c];
-      const auto square = [=](int64_t d) { return (x[d] * scale) * (x[d] * scale); };
-      norms[c] = sqrt(sum_lanes(long_sum(size, square), width));
-    }
-    for (int c = 0; c < batch; ++c) factors[c] = squash_factors(scales[c], norms[c]);
-    for (int c = 0; c < batch; ++c) {
-      const int64_t at = (first + c) * size;
-      const Vec *x = s + at, scale = scales[c];
-      const SquashFactors<Vec> f = factors[c];
-      if (!grad) {
-        for (int64_t d = 0; d < size; ++d) result[at + d] = x[d] * scale * f.gain;
+      const Vec *x = s + c * size, scale = own(scales, c), gain = own(gains, c);
+      Vec* to = result + c * size;
+      if (!grads) {
+        for (int64_t d = 0; d < size; ++d) to[d] = x[d] * scale * gain;
         continue;
       }
-      const Vec* g = grad + at;
-      const auto product = [=](int64_t d) { return x[d] * scale * g[d]; };
-      const Vec along = f.along * sum_lanes(long_sum(size, product), width);
-      for (int64_t d = 0; d < size; ++d) result[at + d] = f.across * g[d] + along * (x[d] * scale);
+      const Vec *g = grads + c * size, along = own(alongs, c);
+      for (int64_t d = 0; d < size; ++d) to[d] = gain * g[d] + along * (x[d] * scale);
     }
   }
+}
+
+inline void squash_packed(const Vec* s, const Vec* grad, Vec* result, int64_t count, int64_t size,
+                          bool along) {
+  (along ? squash_packed<true> : squash_packed<false>)(s, grad, result, count, size);
 }
 
 // The lanes hold separate capsules, or the numbers of one if it is long and contiguous.
@@ -100,7 +124,7 @@ inline void squash(const SquashParams& p, Context& context) {
       };
       read(p.x, x);
       if (grad) read(p.grad, grad);
-      squash_packed(x, grad, x, count, size, along_lanes ? kLanes : 1);
+      squash_packed(x, grad, x, count, size, along_lanes);
       for (int64_t c = 0; c < moves; ++c) {
         along_lanes ? write_row(span(p.result, c), x + c * size)
                     : unpack(span(p.result, c), rows[c], ~Flags{}, x + c * size);

@@ -5,63 +5,60 @@
 // gb = c (gc - mean gc), where gc = vote . gs, and adds gb_ij vote_ij to the key's gradient.
 #pragma once
 
-#include "cpu/job.h"
-#include "cpu/products.h"
+#include "cpu/across.h"
+#include "cpu/along.h"
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
+// The three stages can run one after another, or each for all blocks at a time.
 template <int N>
 class Block {
  public:
-  Block(const Job& job, const Tile& tile, int64_t step, const Vec* votes, const Worker& worker)
-      : job_(job), p_(job.p), tile_(tile), step_(step), votes_(votes), worker_(worker) {}
+  Block(const Job& job, const Tile& tile, int64_t step, int pass, const Vec* votes,
+        const Worker& worker)
+      : job_(job),
+        p_(job.p),
+        tile_(tile),
+        step_(step),
+        pass_(pass),
+        votes_(votes),
+        wants_gb_(job.backward && job.slots.logit(pass) < job.slots.count),
+        c_(job.backward || job.plan.by_outputs
+               ? job.coefficients(tile, step, job.slots.coupling(pass))
+               : Matrix<Vec>{worker.logits, p_.J, 1}),
+        gb_(wants_gb_ ? job.coefficients(tile, step, job.slots.logit(pass)) : c_) {}
 
-  void forward(int pass, Vec* partial) const {
-    const Matrix<Vec> c{worker_.logits, p_.J, 1};
-    if (is_uniform(pass)) {
-      uniform_couplings(c);
-      return accumulate(c, partial);
-    }
-    if (p_.has_query(pass)) dot_with(job_.key(tile_, pass), c);
-    complete_logits(pass, c);
-    p_.over_inputs ? running_softmax(c, partial) : softmax_over_outputs(c);
-    accumulate(c, partial);
+  void agree(Range outputs) const {
+    const bool has_query = p_.has_query(pass_);
+    if (!has_query && !wants_gb_) return;
+    with_votes([&](const auto& votes) FASTCAPS_LAMBDA {
+      if (!wants_gb_) return votes.dot_with(job_.key(tile_, pass_), c_, outputs);
+      const Vec* grad_sums = job_.grad_sums(tile_, pass_);
+      has_query ? votes.dot_with_both(job_.key(tile_, pass_), c_, grad_sums, gb_, outputs)
+                : votes.dot_with(grad_sums, gb_, outputs);
+    });
   }
 
-  void backward(int pass, Vec* partial) const {
-    const Slots& slots = job_.slots;
-    const int64_t J = p_.J, stride = slots.count * J;
-    const Matrix<Vec> c{job_.coefficients(tile_, step_, slots.coupling(pass)), stride, 1};
-    const Matrix<Vec> gb{job_.coefficients(tile_, step_, slots.logit(pass)), stride, 1};
-    const bool wants_gb = slots.logit(pass) < slots.count;
-    const Vec *key = job_.key(tile_, pass), *grad_sums = job_.grad_sums(tile_, pass);
-    if (p_.has_query(pass) && wants_gb) {
-      dot_with_both(key, c, grad_sums, gb);
-    } else if (p_.has_query(pass) || wants_gb) {
-      dot_with(wants_gb ? grad_sums : key, wants_gb ? gb : c);
+  void couple(Range outputs, Vec* partial) const {
+    const Matrix<Vec> c = c_, gb = gb_;
+    if (is_uniform(p_, pass_)) {
+      const Vec share = splat(uniform_coupling(p_));
+      for (int n = 0; n < N; ++n)
+        fill(&c(n, 0), outputs.end, keep(job_.present(tile_, step_ + n), share));
+      return;
     }
+    complete_logits(c);
+    if (p_.over_inputs) return job_.backward ? replay_softmax(c, gb) : running_softmax(c, partial);
+    softmax_over_outputs(c);
+    if (!wants_gb_) return;
+    Vec mean[N];
+    FASTCAPS_UNROLL for (int n = 0; n < N; ++n) mean[n] = Vec{};
+    sum_outputs(mean, [&](int n, int64_t j) FASTCAPS_LAMBDA { return c(n, j) * gb(n, j); });
+    each_pair([&](int n, int64_t j) FASTCAPS_LAMBDA { gb(n, j) = c(n, j) * (gb(n, j) - mean[n]); });
+  }
 
-    if (is_uniform(pass)) {
-      uniform_couplings(c);
-    } else {
-      complete_logits(pass, c);
-      if (!p_.over_inputs) softmax_over_outputs(c);
-    }
-    if (p_.over_inputs) {
-      const Vec* norms = tile_.norms + slots.coupling(pass) * 3 * J;
-      for (int64_t j = 0; j < J; ++j) {
-        FASTCAPS_UNROLL for (int n = 0; n < N; ++n) {
-          c(n, j) = exp_of_negative(c(n, j) - norms[j]) * norms[J + j];
-          if (wants_gb) gb(n, j) = c(n, j) * (gb(n, j) - norms[2 * J + j]);
-        }
-      }
-    } else if (wants_gb) {
-      Vec mean[N] = {};
-      sum_outputs(mean, [&](int n, int64_t j) FASTCAPS_LAMBDA { return c(n, j) * gb(n, j); });
-      each_pair([&](int n, int64_t j)
-                    FASTCAPS_LAMBDA { gb(n, j) = c(n, j) * (gb(n, j) - mean[n]); });
-    }
-    if (job_.wants_key_gradient(pass)) accumulate(gb, partial);
+  void accumulate(Range outputs, Vec* partial) const {
+    with_votes([&](const auto& votes) FASTCAPS_LAMBDA { votes.accumulate(gb_, partial, outputs); });
   }
 
  private:
@@ -83,62 +80,21 @@ class Block {
     }
   }
 
-  bool is_uniform(int pass) const {
-    return !p_.has_query(pass) && !p_.prior.data && !p_.over_inputs;
-  }
-
-  void uniform_couplings(Matrix<Vec> c) const {
-    const Vec share = splat(1.0f / static_cast<float>(p_.J + p_.leaky));
-    for (int n = 0; n < N; ++n) fill(&c(n, 0), p_.J, keep(job_.present(tile_, step_ + n), share));
-  }
-
-  // dots(n, j) = vote(n, j) . plane(j)
-  void dot_with(const Vec* plane, Matrix<Vec> dots) const {
-    const int64_t size = job_.routed, step_stride = job_.step_stride;
-    const Vec* votes = votes_;
-    const auto run = [=](int64_t vote_stride) FASTCAPS_LAMBDA {
-      sum_rows<N, N == 1 ? 4 : 2>(
-          0, 0, p_.J, size,
-          [=](int64_t n, int64_t j, int64_t d) FASTCAPS_LAMBDA {
-            return votes[n * step_stride + j * vote_stride + d] * plane[j * size + d];
-          },
-          [=](int64_t n, int64_t j, Vec dot) FASTCAPS_LAMBDA { dots(n, j) = dot; });
-    };
-    job_.vote_stride ? run(size) : run(0);
-    complete_dots(dots);
-  }
-
-  void complete_dots(Matrix<Vec> dots) const {
-    if (job_.plan.along == 1) return;
-    each_pair([&](int n, int64_t j)
-                  FASTCAPS_LAMBDA { dots(n, j) = sum_lanes(dots(n, j), kLanes); });
-  }
-
-  void dot_with_both(const Vec* first, Matrix<Vec> first_dots, const Vec* second,
-                     Matrix<Vec> second_dots) const {
-    const int64_t size = job_.routed, step_stride = job_.step_stride;
-    const Vec* votes = votes_;
-    for (int64_t j = 0, J = p_.J, vote_stride = job_.vote_stride; j < J; ++j) {
-      sum_block<N, 2>(
-          0, 0, size,
-          [=](int64_t n, int64_t which, int64_t d)
-              FASTCAPS_LAMBDA { return votes[n * step_stride + d] * (which ? second : first)[d]; },
-          [=](int64_t n, int64_t which, Vec dot)
-              FASTCAPS_LAMBDA { (which ? second_dots : first_dots)(n, j) = dot; });
-      votes += vote_stride, first += size, second += size;
-    }
-    complete_dots(first_dots);
-    complete_dots(second_dots);
+  template <class Use>
+  FASTCAPS_INLINE void with_votes(Use use) const {
+    if (!job_.plan.along) return use(VotesAcross<N>(job_, votes_));
+    with_row_size(p_.routed_size(), [&](auto size) FASTCAPS_LAMBDA {
+      use(VotesAlong<N, decltype(size)>(job_, tile_, step_, votes_, size));
+    });
   }
 
   // Adds the prior to the agreements, and switches off absent lanes.
-  void complete_logits(int pass, Matrix<Vec> b) const {
+  void complete_logits(Matrix<Vec> b) const {
     const int64_t J = p_.J;
-    const bool is_full =
-        !p_.mask.data && tile_.has_sample[kLanes - 1] && (step_ + N) * job_.plan.spread <= p_.I;
+    const bool is_full = !p_.mask.data && job_.is_whole(tile_, step_ + N - 1);
     for (int n = 0; n < N; ++n) {
       Vec* logits = &b(n, 0);
-      if (!p_.has_query(pass)) fill(logits, J, Vec{});
+      if (!p_.has_query(pass_)) fill(logits, J, Vec{});
       if (const View& prior = p_.prior; prior.data) {
         read_columns<Float32>({prior.data, prior.dtype, 0, prior.stride_j, J},
                               job_.input_rows(tile_, tile_.prior_offset, prior.stride_i, step_ + n),
@@ -163,52 +119,41 @@ class Block {
   }
 
   // Over inputs, a piece sums exp(logit - m) under its own running maximum m, and is normalised
-  // when the pieces are merged. Leaves the factors that bring its sums so far to the new m.
+  // when the pieces are merged. Its sums so far are brought to the new m.
   void running_softmax(Matrix<Vec> c, Vec* partial) const {
-    const int64_t J = p_.J;
+    const int64_t J = p_.J, size = job_.plan.routed;
+    const int width = job_.plan.width();
     Vec *peaks = partial + job_.plan.columns, *masses = peaks + J;
     for (int64_t j = 0; j < J; ++j) {
       Vec peak = peaks[j];
       FASTCAPS_UNROLL for (int n = 0; n < N; ++n) peak = max(peak, c(n, j));
-      Vec mass = masses[j] * (rescale()[j] = exp_of_negative(peaks[j] - peak));
+      peak = max_lanes(peak, width);
+      const Vec factor = exp_of_negative(peaks[j] - peak);
+      Vec mass = masses[j] * factor;
       FASTCAPS_UNROLL for (int n = 0; n < N; ++n) mass += c(n, j) = exp_of_negative(c(n, j) - peak);
       peaks[j] = peak;
       masses[j] = mass;
+      for (int64_t d = j * size; d < (j + 1) * size; ++d) partial[d] *= factor;
     }
   }
 
-  Vec* rescale() const { return worker_.logits + kBlockSteps * p_.J; }
-
-  // sums(j) += weights(n, j) vote(n, j)
-  void accumulate(Matrix<Vec> weights, Vec* sums) const {
-    const int64_t size = job_.routed, step_stride = job_.step_stride;
-    const auto run = [&](auto earlier) FASTCAPS_LAMBDA {
-      const Vec* votes = votes_;
-      for (int64_t j = 0, J = p_.J, vote_stride = job_.vote_stride; j < J; ++j) {
-        Vec w[N];
-        FASTCAPS_UNROLL for (int n = 0; n < N; ++n) w[n] = weights(n, j);
-        _Pragma("GCC unroll 2") for (int64_t d = 0; d < size; ++d) {
-          Vec sum = earlier(sums[d], j);
-
-          FASTCAPS_UNROLL for (int n = 0; n < N; ++n) sum += w[n] * votes[n * step_stride + d];
-          sums[d] = sum;
-        }
-        votes += vote_stride, sums += size;
-      }
-    };
-    if (p_.over_inputs && !job_.backward) {
-      run([factors = rescale()](Vec sum, int64_t j) FASTCAPS_LAMBDA { return sum * factors[j]; });
-    } else {
-      run([](Vec sum, int64_t) FASTCAPS_LAMBDA { return sum; });
-    }
+  void replay_softmax(Matrix<Vec> c, Matrix<Vec> gb) const {
+    const int64_t J = p_.J;
+    const Vec* norms = tile_.norms + job_.slots.coupling(pass_) * 3 * J;
+    each_pair([&, wants_gb = wants_gb_](int n, int64_t j) FASTCAPS_LAMBDA {
+      c(n, j) = exp_of_negative(c(n, j) - norms[j]) * norms[J + j];
+      if (wants_gb) gb(n, j) = c(n, j) * (gb(n, j) - norms[2 * J + j]);
+    });
   }
 
   const Job& job_;
   const RouteParams& p_;
   const Tile& tile_;
   const int64_t step_;
+  const int pass_;
   const Vec* const votes_;
-  const Worker& worker_;
+  const bool wants_gb_;
+  const Matrix<Vec> c_, gb_;  // in forward both are c
 };
 
 }  // namespace fastcaps::cpu::FASTCAPS_ISA

@@ -230,35 +230,45 @@ inline void unpack(const Span& span, const Rows& rows, Flags present, const Vec*
 }
 
 // One row laid along the lanes, with zeros up to a whole vector.
-inline void read_row(const Span& span, Vec* to) {
+FASTCAPS_INLINE void read_row(const Span& span, void* floats) {
   with_format(span.dtype, [&](auto format) FASTCAPS_LAMBDA {
     using Word = typename decltype(format)::Word;
     const Word* data = static_cast<const Word*>(span.data) + span.first;
     const int64_t count = span.count, stride = span.stride;
+    float* to = static_cast<float*>(floats);
     int64_t k = 0;
     for (; stride == 1 && k + kLanes <= count; k += kLanes) {
-      *to++ = format.decode(load_words(data + k));
+      store(to + k, format.decode(load_words(data + k)));
+    }
+    if (sizeof(Word) == 4 && stride == 1 && k < count) {
+      return store(to + k,
+                   load_where(first_lanes(count - k), reinterpret_cast<const float*>(data + k)));
     }
     for (; k < count; k += kLanes) {
       Bits bits = {};
       FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
         if (k + l < count) bits[l] = data[(k + l) * stride];
       }
-      *to++ = format.decode(bits);
+      store(to + k, format.decode(bits));
     }
   });
 }
 
-inline void write_row(const Span& span, const Vec* from) {
+// Reads up to a whole vector of `floats`. An absent row gets 0.
+inline void write_row(const Span& span, const void* floats, bool present = true) {
   with_format(span.dtype, [&](auto format) FASTCAPS_LAMBDA {
     using Word = typename decltype(format)::Word;
     Word* data = static_cast<Word*>(span.data) + span.first;
     const int64_t count = span.count, stride = span.stride;
-    int64_t k = 0;
-    for (; stride == 1 && k + kLanes <= count; k += kLanes)
-      store_words(data + k, format.encode(*from++));
-    for (; k < count; k += kLanes) {
-      const Bits bits = format.encode(*from++);
+    const auto words = [=](int64_t k) FASTCAPS_LAMBDA {
+      return present ? format.encode(load<Vec>(static_cast<const float*>(floats) + k)) : Bits{};
+    };
+    if (stride == 1 && count >= kLanes) {
+      for (int64_t k = 0; k < count - kLanes; k += kLanes) store_words(data + k, words(k));
+      return store_words(data + count - kLanes, words(count - kLanes));
+    }
+    for (int64_t k = 0; k < count; k += kLanes) {
+      const Bits bits = words(k);
       FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
         if (k + l < count) data[(k + l) * stride] = static_cast<Word>(bits[l]);
       }

@@ -67,6 +67,30 @@ FASTCAPS_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 FASTCAPS_INLINE Vec keep(Flags flags, Vec x) { return (Vec)((Flags)x & flags); }
 FASTCAPS_INLINE Vec reciprocal_or_zero(Vec x) { return keep(x != 0.0f, 1.0f / x); }
 
+FASTCAPS_INLINE Flags lane_numbers() {
+  Flags numbers = {};
+  FASTCAPS_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+FASTCAPS_INLINE Flags first_lanes(int64_t count) {
+  return lane_numbers() < static_cast<int32_t>(count);
+}
+
+// `flags` marks some first lanes. The others get 0, and their memory is not touched.
+FASTCAPS_INLINE Vec load_where(Flags flags, const float* from) {
+#if defined(__AVX512DQ__) && FASTCAPS_LANES == 16
+  return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)flags), from);
+#elif defined(__AVX__) && FASTCAPS_LANES == 8
+  return _mm256_maskload_ps(from, (__m256i)flags);
+#else
+  if (flags[kLanes - 1]) return load<Vec>(from);
+  Vec x = {};
+  for (int lane = 0; flags[lane]; ++lane) x[lane] = from[lane];
+  return x;
+#endif
+}
+
 FASTCAPS_INLINE Vec sqrt(Vec x) {
   float lanes[kLanes];
   store(lanes, x);
@@ -79,8 +103,8 @@ FASTCAPS_INLINE void fill(Vec* to, int64_t count, Vec value) {
 }
 
 // Lane l of the result is lane Pattern::at(l) of a and b laid end to end.
-template <class Pattern, int... kLane>
-FASTCAPS_INLINE Bits shuffle(Bits a, Bits b, std::integer_sequence<int, kLane...>) {
+template <class Pattern, class V, int... kLane>
+FASTCAPS_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pattern::at(kLane)...);
 #else
@@ -88,8 +112,8 @@ FASTCAPS_INLINE Bits shuffle(Bits a, Bits b, std::integer_sequence<int, kLane...
 #endif
 }
 
-template <class Pattern>
-FASTCAPS_INLINE Bits shuffle(Bits a, Bits b) {
+template <class Pattern, class V>
+FASTCAPS_INLINE V shuffle(V a, V b) {
   return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>());
 }
 
@@ -103,20 +127,23 @@ template <int kDistance = 1, class Combine>
 FASTCAPS_INLINE Vec across_lanes(Vec x, int width, Combine combine) {
   if constexpr (kDistance < kLanes) {
     if (kDistance < width) {
-      const Vec other = (Vec)shuffle<Butterfly<kDistance>>((Bits)x, (Bits)x);
+      const Vec other = shuffle<Butterfly<kDistance>>(x, x);
       return across_lanes<2 * kDistance>(combine(x, other), width, combine);
     }
   }
   return x;
 }
 
-FASTCAPS_INLINE Vec sum_lanes(Vec x, int width) {
-  return across_lanes(x, width, [](Vec a, Vec b) { return a + b; });
-}
+struct Add {
+  FASTCAPS_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }
+};
 
-FASTCAPS_INLINE Vec max_lanes(Vec x, int width) {
-  return across_lanes(x, width, [](Vec a, Vec b) { return max(a, b); });
-}
+struct Larger {
+  FASTCAPS_INLINE Vec operator()(Vec a, Vec b) const { return max(a, b); }
+};
+
+FASTCAPS_INLINE Vec sum_lanes(Vec x, int width) { return across_lanes(x, width, Add{}); }
+FASTCAPS_INLINE Vec max_lanes(Vec x, int width) { return across_lanes(x, width, Larger{}); }
 
 // e^x for x <= 0, within 2e-7 near 0. It is exactly 1 at 0 and 0 below -87, and keeps a NaN.
 FASTCAPS_INLINE Vec exp_of_negative(Vec x) {

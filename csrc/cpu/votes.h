@@ -1,93 +1,126 @@
-// Makes one step's votes for a group of tiles: a vector per column, a lane per sample and input.
-// Absent lanes get 0. With shared weights, u itself stands in for every output's vote.
+// Makes a block of votes for a group of tiles. Absent inputs get 0. With shared weights, u itself
+// stands in for every output's vote.
 #pragma once
 
 #include "cpu/job.h"
-#include "cpu/products.h"
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
 constexpr int kLargestGroup = 64 / kLanes;
 
-// Moves a step between vectors and a tensor [..., I, outputs, size]. `move` is pack or unpack.
-// Tiles take turns within each output, because in a channels-first tensor they share cache lines.
+// Whether these numbers of an input are evenly spaced, in a tensor [..., I, outputs, size].
+FASTCAPS_INLINE bool is_even(const View& view, int64_t size, Range numbers) {
+  return view.stride_j == size * view.stride_d || numbers.end <= size;
+}
+
+// Calls move(span, offset among the numbers) for the stretches of evenly spaced numbers that they
+// consist of.
 template <class Move>
-FASTCAPS_INLINE void move_step(const Job& job, const View& view, int64_t (Tile::*offsets)[kLanes],
-                               const Tile* tiles, int64_t tile_count, int64_t step, int64_t outputs,
-                               Move move) {
+FASTCAPS_INLINE void each_span(const View& view, int64_t size, Range numbers, Move move) {
+  const bool even = is_even(view, size, numbers);
+  int64_t j = even ? 0 : numbers.begin / size, d = numbers.begin - j * size;
+  for (int64_t at = numbers.begin; at < numbers.end; ++j, d = 0) {
+    const int64_t count = even ? numbers.size() : min(size - d, numbers.end - at);
+    move(Span{view.data, view.dtype, j * view.stride_j + d * view.stride_d, view.stride_d, count},
+         at - numbers.begin);
+    at += count;
+  }
+}
+
+// Moves some steps between vectors across and a tensor, by move(span, rows, present, tile, place).
+// The places of a step's numbers start `step_stride` after those of the step before.
+template <class Move>
+FASTCAPS_INLINE void move_steps(const Job& job, const View& view, int64_t (Tile::*offsets)[kLanes],
+                                const Tile* tiles, int64_t tile_count, Range steps, Range numbers,
+                                int64_t step_stride, Move move) {
+  const int64_t size = job.p.K, count = numbers.size();
+  const bool are_alike = !job.p.mask.data && steps.end * job.plan.spread <= job.p.I;
+  const bool are_joined = are_alike && job.plan.spread == 1 && step_stride == count &&
+                          is_even(view, size, numbers) && view.stride_i == count * view.stride_d;
   Rows rows[kLargestGroup];
   Flags present[kLargestGroup];
-  for (int64_t t = 0; t < tile_count; ++t) {
-    rows[t] = job.input_rows(tiles[t], tiles[t].*offsets, view.stride_i, step);
-    present[t] = job.present(tiles[t], step);
-  }
-  int64_t size = job.p.K;
-  if (view.stride_d == 1 && view.stride_j == size) size *= outputs, outputs = 1;
-  for (int64_t j = 0; j < outputs; ++j) {
-    const Span span{view.data, view.dtype, j * view.stride_j, view.stride_d, size};
-    for (int64_t t = 0; t < tile_count; ++t) move(span, rows[t], present[t], t, j * job.routed);
-  }
-}
-
-// Where lanes hold different inputs or numbers they need different weights: calls use(first column,
-// count) for blocks of the columns, with worker.weights holding [count][K] vectors.
-template <class Use>
-FASTCAPS_INLINE void with_lane_weights(const Job& job, const Tile& tile, int64_t step,
-                                       Range columns, const Worker& worker, Use use) {
-  const int64_t K = job.p.K, origin[kLanes] = {};
-  const Rows rows = job.input_rows(tile, origin, job.plan.columns * K, step);
-  Vec* const weights = worker.weights;
-  for (int64_t first = columns.begin; first < columns.end; first += job.weight_block) {
-    const int64_t count = min(job.weight_block, columns.end - first);
-    if (job.plan.along == 1) {
-      read_columns<Float32>(float_span(job.weight, first * K, count * K), rows,
-                            [=](int64_t k, Vec w) FASTCAPS_LAMBDA { weights[k] = w; });
-    } else {
-      int64_t j = first / job.routed, index = first % job.routed;
-      for (int64_t c = 0; c < count; ++c) {
-        const int64_t D = job.p.D, row = (step * job.p.J + j) * D;
-        Rows numbers;
-        Flags exists;
-        for (int lane = 0; lane < kLanes; ++lane) {
-          numbers.offset[lane] = (row + min(index * kLanes + lane, D - 1)) * K;
-          exists[lane] = index * kLanes + lane < D ? -1 : 0;
-        }
-        pack(float_span(job.weight, 0, K), numbers, exists, weights + c * K);
-        if (++index == job.routed) index = 0, ++j;
-      }
+  for (int64_t n = 0; n < (are_joined ? 1 : steps.size()); ++n) {
+    for (int64_t t = 0; (n == 0 || !are_alike) && t < tile_count; ++t) {
+      rows[t] = job.input_rows(tiles[t], tiles[t].*offsets, view.stride_i, steps.begin + n);
+      present[t] = job.present(tiles[t], steps.begin + n);
     }
-    use(first, count);
+    each_span(view, size, numbers, [&](Span span, int64_t at) FASTCAPS_LAMBDA {
+      if (are_alike) span.first += n * job.plan.spread * view.stride_i;
+      int64_t left = are_joined ? count * steps.size() : span.count;
+      // Tiles take short turns where they share cache lines, as in a channels-first tensor.
+      const int64_t most = tile_count > 1 && view.stride_d > 1 ? 16 : left;
+      for (at += n * step_stride; left > 0;
+           left -= most, at += most, span.first += most * span.stride) {
+        span.count = min(most, left);
+        for (int64_t t = 0; t < tile_count; ++t) move(span, rows[t], present[t], t, at);
+      }
+    });
   }
 }
 
-// Tile t's votes go to votes + t * tile_stride. Only dense weights can make part of the columns.
-inline void make_votes(const Job& job, const Tile* tiles, int64_t tile_count, int64_t step,
-                       Range columns, Vec* votes, int64_t tile_stride, const Worker& worker) {
+inline void make_votes_across(const Job& job, const Tile* tiles, int64_t tile_count, Range steps,
+                              Range outputs, Matrix<Vec> votes, const Worker& worker) {
   const RouteParams& p = job.p;
+  const int64_t K = p.K, size = job.plan.routed, step_stride = job.plan.step_stride;
+  const Range columns{outputs.begin * size, outputs.end * size};
   const bool dense = p.votes == Votes::kDense;
-  const int64_t K = p.K;
-  Vec* const u = worker.u;
-  move_step(job, p.u, &Tile::u_offset, tiles, tile_count, step, dense || !job.vote_stride ? 1 : p.J,
-            [&](const Span& span, const Rows& rows, Flags present, int64_t t, int64_t column) {
-              dense ? pack(span, rows, present, u + t, tile_count)
-                    : job.read(span, K, rows, present, votes + t * tile_stride + column);
-            });
-  if (!dense) return;
-
-  if (job.plan.spread * job.plan.along == 1) {
-    const float* weight = job.weight + (step * job.plan.columns + columns.begin) * K;
-    multiply({votes + columns.begin, 1, tile_stride}, {weight, K, 1}, u, columns.size(), tile_count,
-             K);
-    return;
+  move_steps(job, p.u, &Tile::u_offset, tiles, tile_count, steps, dense ? Range{0, K} : columns,
+             dense ? K : step_stride,
+             [&](const Span& span, const Rows& rows, Flags present, int64_t t, int64_t at) {
+               dense ? pack(span, rows, present, worker.u + at * tile_count + t, tile_count)
+                     : pack(span, rows, present, &votes(t, columns.begin + at));
+             });
+  for (int64_t n = 0; dense && n < steps.size(); ++n, votes.data += step_stride) {
+    multiply({&votes(0, columns.begin), 1, votes.row_stride},
+             {job.weight + job.weight_at(steps.begin + n, columns.begin), K, 1},
+             worker.u + n * K * tile_count, columns.size(), tile_count, K);
+    for (int64_t t = 0; p.saved_votes && outputs.end == p.J && t < tile_count; ++t) {
+      fill(&votes(t, columns.end), step_stride - columns.end, Vec{});
+    }
   }
-  with_lane_weights(job, *tiles, step, columns, worker, [&](int64_t first, int64_t count) {
-    const Vec* weights = worker.weights;
-    Vec* to = votes + first;
-    sum_rows<1, 8>(
-        0, 0, count, K,
-        [=](int64_t, int64_t c, int64_t k) FASTCAPS_LAMBDA { return weights[c * K + k] * u[k]; },
-        [=](int64_t, int64_t c, Vec vote) FASTCAPS_LAMBDA { to[c] = vote; });
-  });
+}
+
+// Only dense weights can make part of the outputs. A part is moved up to a whole vector.
+inline void make_votes_along(const Job& job, const Tile* tiles, int64_t tile_count, int64_t step,
+                             Range outputs, Matrix<Vec> votes, const Worker& worker) {
+  const RouteParams& p = job.p;
+  const int64_t K = p.K, size = p.routed_size(), row_stride = job.plan.step_stride / kLanes;
+  const int64_t first = ceil_div(outputs.begin * size, kLanes);
+  const int64_t end = outputs.end == p.J ? row_stride : ceil_div(outputs.end * size, kLanes);
+  const int64_t numbers = min(end * kLanes, p.J * size) - first * kLanes;
+  Flags present[kLargestGroup];
+  for (int64_t t = 0; t < tile_count; ++t) present[t] = job.present(tiles[t], step);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int64_t input = step * kLanes + lane;
+    for (int64_t t = 0; t < tile_count; ++t) {
+      Vec* row = &votes(t, lane * row_stride);
+      const int64_t offset = tiles[t].u_offset[0] + input * p.u.stride_i;
+      const int64_t made = present[t][lane] ? max<int64_t>(0, ceil_div(numbers, kLanes)) : 0;
+      if (p.saved_votes) fill(row + first + made, end - first - made, Vec{});
+      if (!made) continue;
+      if (p.votes == Votes::kDense) {
+        read_row({p.u.data, p.u.dtype, offset, p.u.stride_d, K}, worker.u);
+        matrix_times(job.weight + job.weight_at(input, first * kLanes), numbers, K, worker.u,
+                     row + first);
+        continue;
+      }
+      each_span(p.u, K, {0, outputs.end * size}, [&](Span span, int64_t at) {
+        span.first += offset;
+        read_row(span, reinterpret_cast<float*>(row) + at);
+      });
+    }
+  }
+}
+
+// Tile t's votes go to the row t of `votes`.
+inline void make_votes(const Job& job, const Tile* tiles, int64_t tile_count, Range steps,
+                       Range outputs, Matrix<Vec> votes, const Worker& worker) {
+  if (job.plan.same_votes) outputs = {0, 1};
+  if (!job.plan.along)
+    return make_votes_across(job, tiles, tile_count, steps, outputs, votes, worker);
+  for (int64_t step = steps.begin; step < steps.end; ++step, votes.data += job.plan.step_stride) {
+    make_votes_along(job, tiles, tile_count, step, outputs, votes, worker);
+  }
 }
 
 }  // namespace fastcaps::cpu::FASTCAPS_ISA

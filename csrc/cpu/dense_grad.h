@@ -1,0 +1,140 @@
+// From blocks of the votes' gradient to du = W^T grad, and dW = grad u^T summed over a chunk's
+// samples.
+#pragma once
+
+#include "cpu/grad.h"
+#include "cpu/outer.h"
+
+namespace fastcaps::cpu::FASTCAPS_ISA {
+
+class DenseGradients {
+ public:
+  // The first chunk sets `grad_weight`, and later ones add to it.
+  DenseGradients(const Job& job, const Chunk& chunk, float* grad_weight, bool is_first,
+                 const Worker& worker)
+      : job_(job),
+        p_(job.p),
+        chunk_(chunk),
+        worker_(worker),
+        grad_weight_(grad_weight),
+        is_first_(is_first),
+        tiles_(chunk.size),
+        row_(ceil_div(p_.K, kLanes)),
+        step_size_(tiles_ * job.scratch.input_vectors),
+        samples_(job.samples_in(chunk)) {}
+
+  // Leaves these outputs' share of du in grad_u: across [N][K][tiles], along [N][tiles][lanes][K].
+  template <int N>
+  void block(int64_t step, Range outputs, Vec* grad_u) const {
+    if (p_.grad_u.data) fill(grad_u, N * step_size_, Vec{});
+    if (grad_weight_)
+      read_inputs({step * job_.plan.spread, min(p_.I, (step + N) * job_.plan.spread)});
+    const int64_t block = job_.scratch.column_block, end = outputs.end * job_.plan.routed;
+    for (int64_t first = outputs.begin * job_.plan.routed; first < end; first += block) {
+      const Range columns{first, min(end, first + block)};
+      for (int n = 0; job_.plan.along && n < N; ++n) {
+        add_along(step + n, columns, n * kLanes, grad_u + n * step_size_);
+      }
+      if (!job_.plan.along) add_across<N>(step, columns, grad_u);
+    }
+  }
+
+  void write_inputs(Range steps, const Vec* grad_u) const {
+    for (int64_t t = 0; t < tiles_; ++t) {
+      const Tile& tile = chunk_.tiles[t];
+      if (!job_.plan.along) {
+        move_steps(job_, p_.grad_u, &Tile::grad_u_offset, &tile, 1, steps, {0, p_.K}, p_.K,
+                   [&](const Span& span, const Rows& rows, Flags present, int64_t, int64_t at) {
+                     unpack(span, rows, present, grad_u + at * tiles_ + t, tiles_);
+                   });
+        continue;
+      }
+      for (int64_t n = 0; n < steps.size(); ++n) {
+        write_inputs_along(
+            job_, tile, steps.begin + n, {0, p_.K},
+            reinterpret_cast<const float*>(grad_u + n * step_size_ + t * kLanes * row_),
+            row_ * kLanes);
+      }
+    }
+  }
+
+ private:
+  // For each sample a row with these inputs end to end; zeros for an absent one.
+  void read_inputs(Range inputs) const {
+    const View &u = p_.u, &mask = p_.mask;
+    const int64_t K = p_.K,
+                  together = !mask.data && u.stride_i == K * u.stride_d ? inputs.size() : 1;
+    for (int64_t sample = 0; sample < samples_; ++sample) {
+      const Tile& tile = chunk_.tiles[job_.plan.along ? sample : sample / kLanes];
+      const int64_t lane = job_.plan.along ? 0 : sample % kLanes;
+      auto* to = reinterpret_cast<float*>(worker_.u + sample * job_.scratch.input_row);
+      for (int64_t i = inputs.begin; i < inputs.end; i += together, to += K) {
+        if (mask.data &&
+            !static_cast<const uint8_t*>(mask.data)[tile.mask_offset[lane] + i * mask.stride_i]) {
+          std::memset(to, 0, K * sizeof(float));
+        } else {
+          read_row(
+              {u.data, u.dtype, tile.u_offset[lane] + i * u.stride_i, u.stride_d, together * K},
+              to);
+        }
+      }
+    }
+  }
+
+  template <int N>
+  void add_across(int64_t step, Range columns, Vec* grad_u) const {
+    const int64_t K = p_.K, size = job_.scratch.column_block * tiles_;
+    for (int64_t t = 0; t < tiles_; ++t) {
+      vote_gradient_across<N>(job_, chunk_.tiles[t], step, columns,
+                              {worker_.grad + t, size, tiles_});
+    }
+    for (int n = 0; n < N; ++n) {
+      const Vec* grad = worker_.grad + n * size;
+      if (p_.grad_u.data) {
+        multiply<true>({grad_u + n * step_size_, tiles_, 1},
+                       {job_.weight + job_.weight_at(step + n, columns.begin), 1, K}, grad, K,
+                       tiles_, columns.size());
+      }
+      add_to_weights(step + n, columns, {reinterpret_cast<const float*>(grad), tiles_ * kLanes, 1},
+                     n);
+    }
+  }
+
+  void add_along(int64_t step, Range columns, int64_t first_read, Vec* grad_u) const {
+    const int64_t row_stride = job_.scratch.column_block * kLanes,
+                  tile_stride = kLanes * row_stride;
+    const Range numbers{job_.number_at(columns.begin), job_.number_at(columns.end)};
+    auto* grad = reinterpret_cast<float*>(worker_.grad);
+    for (int64_t t = 0; t < tiles_; ++t) {
+      vote_gradient_along(job_, chunk_.tiles[t], step, columns, grad + t * tile_stride, row_stride);
+    }
+    for (int lane = 0, inputs = job_.inputs_in(step); lane < inputs; ++lane, grad += row_stride) {
+      const int64_t input = step * kLanes + lane;
+      for (int64_t t = 0; p_.grad_u.data && t < tiles_; ++t) {
+        add_times_matrix(grad + t * tile_stride, job_.weight + job_.weight_at(input, numbers.begin),
+                         numbers.size(), p_.K, grad_u + (t * kLanes + lane) * row_);
+      }
+      add_to_weights(input, numbers, {grad, 1, tile_stride}, first_read + lane);
+    }
+  }
+
+  // `place` is the input's among those that were read.
+  void add_to_weights(int64_t input, Range numbers, Matrix<const float> grad, int64_t place) const {
+    if (!grad_weight_) return;
+    const Matrix<const float> u{reinterpret_cast<const float*>(worker_.u) + place * p_.K,
+                                job_.scratch.input_row * kLanes, 1};
+    outer_products({grad_weight_ + job_.weight_at(input, numbers.begin), numbers.size(), p_.K,
+                    is_first_ && (!p_.tied || input == 0)},
+                   grad, u, samples_, worker_.weights);
+  }
+
+  const Job& job_;
+  const RouteParams& p_;
+  const Chunk& chunk_;
+  const Worker& worker_;
+  float* const grad_weight_;
+  const bool is_first_;
+  const int64_t tiles_, row_, step_size_, samples_;
+};
+
+}  // namespace fastcaps::cpu::FASTCAPS_ISA
