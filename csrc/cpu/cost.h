@@ -10,12 +10,12 @@ constexpr double kMegabyte = 1 << 20, kVectorBytes = 4 * kLanes;
 constexpr double kFirstCache = 28 << 10, kCoreCache = 0.4 * kMegabyte,
                  kSharedCache = 24 * kMegabyte;
 
-// Cycles to stream `bytes` from the level of memory that holds `footprint`.
+// Cycles to stream `bytes` from the level of memory that holds `footprint`. The last cache is shared
+// with other programs, so it loses a growing part of a large one.
 inline double traffic(double bytes, double footprint) {
-  return bytes * (footprint <= kFirstCache    ? 0
-                  : footprint <= kCoreCache   ? /*T*/ 0.0051
-                  : footprint <= kSharedCache ? /*T*/ 0.013
-                                              : /*T*/ 0.054);
+  if (footprint <= kCoreCache) return footprint <= kFirstCache ? 0 : bytes * /*T*/0.0037;
+  const double lost = min(1.0, footprint / (2 * kSharedCache));
+  return bytes * (/*T*/0.0083 + /*T*/0.055 * lost);
 }
 
 // Allocations above glibc's largest threshold come as fresh pages, which the system has to clear.
@@ -68,14 +68,14 @@ class Cost {
     if (dense_) {
       const double read =
           traffic(weights_read() / plan_.chunk, weight_bytes(p_)) +
-          traffic(/*T*/ 0.28 * weights_read() / plan_.group, min(weight_bytes(p_), kSharedCache));
+          traffic(/*T*/0.24 * weights_read() / plan_.group, min(weight_bytes(p_), kSharedCache));
       if (!plan_.along) {
         return read + steps_ * (3 * p_.K + plan_.columns *
-                                               (/*T*/ 2.0 + p_.K * (plan_.chunk > 1 ? /*T*/ 0.49
-                                                                                    : /*T*/ 0.52)));
+                                               (/*T*/1.2 + p_.K * (plan_.chunk > 1 ? /*T*/0.58
+                                                                                    : /*T*/0.59)));
       }
-      return read + p_.I * (/*T*/ 2.9 + ceil_div(p_.J * p_.D, kLanes) * kLanes *
-                                            (/*T*/ 0.75 + /*T*/ 1.1 * input_vectors_));
+      return read + p_.I * (/*T*/2.7 + ceil_div(p_.J * p_.D, kLanes) * kLanes *
+                                            (/*T*/1.0 + /*T*/1.2 * input_vectors_));
     }
     const double read = traffic(vote_bytes_, vote_bytes_ * plan_.tiles),
                  vectors = vote_bytes_ / kVectorBytes;
@@ -84,7 +84,7 @@ class Cost {
     // Short rows side by side defeat the processor's prefetching.
     const bool hops = plan_.spread > 1 && !plan_.same_votes && p_.J * p_.D < 1024;
     if (p_.u.stride_d <= 1)
-      return (hops ? /*T*/ 1.4 : /*T*/ 0.87) * read + steps_ * /*T*/ 130.0 + vectors * /*T*/ 1.6;
+      return (hops ? /*T*/1.2 : /*T*/0.46) * read + steps_ * /*T*/96.0 + vectors * /*T*/1.5;
     const bool adjacent = plan_.spread == (p_.u.stride_i == 1 ? kLanes : 1);
     return read * (1 + 256 / kVectorBytes / plan_.group) + vectors * (adjacent ? 1 : kLanes);
   }
@@ -98,48 +98,48 @@ class Cost {
                                                 : making() * (stays ? min(visits, 1) : visits);
     if (stays)
       cycles += traffic(vote_bytes_ * (visits - plan_.in_place), state_bytes) *
-                (plan_.keep_votes ? /*T*/ 1.5 : 1);
+                (plan_.keep_votes ? /*T*/1.5 : 1);
 
     // A block's votes are used twice, and its planes once.
     const double block_bytes =
         plan_.by_outputs ? state_bytes : vote_bytes_ / steps_ * plan_.block + 2 * plane_bytes_;
-    cycles += visits * traffic(/*T*/ 1.1 * vote_bytes_ +
-                                   /*T*/ 1.3 * plane_bytes_ * steps_ /
+    cycles += visits * traffic(/*T*/1.7 * vote_bytes_ +
+                                   /*T*/1.5 * plane_bytes_ * steps_ /
                                        (plan_.along ? 1 : min<double>(steps_, kBlockSteps)),
                                block_bytes);
     const double product =
         plan_.along
-            ? /*T*/ 0.79 * step_vectors_ + /*T*/ 1.2 * kLanes * p_.J + /*T*/ 28.0
-            : (plan_.same_votes ? /*T*/ 0.68 : /*T*/ 0.93) * step_vectors_ + /*T*/ 1.9 * p_.J;
+            ? /*T*/0.92 * step_vectors_ + /*T*/0.78 * kLanes * p_.J + /*T*/42.0
+            : (plan_.same_votes ? /*T*/0.65 : /*T*/0.98) * step_vectors_ + /*T*/1.3 * p_.J;
     const int softmaxes = backward_ ? visits : visits - 1;
     const int products = backward_ ? 3 * visits : 2 * visits - 1 - (plan_.same_votes && visits > 1);
     cycles +=
-        steps_ * (products * product + softmaxes * (/*T*/ 9.4 * p_.J + /*T*/ 110.0 / plan_.block));
+        steps_ * (products * product + softmaxes * (/*T*/8.6 * p_.J + /*T*/130.0 / plan_.block));
     return backward_ ? cycles + gradients() + traffic(2 * coefficient_bytes_, state_bytes) : cycles;
   }
 
   // Between passes, in all.
   double finishing() const {
-    const double each = plan_.along ? /*T*/ 22.0 + /*T*/ 6.5 * plan_.output
-                                    : /*T*/ 24.0 + /*T*/ 14.0 * plan_.output +
-                                          plan_.routed * __builtin_ctz(plan_.spread) * /*T*/ 0.53;
-    double cycles = p_.passes * (/*T*/ 170.0 + p_.J * each) * (backward_ ? /*T*/ 1.8 : 1);
+    const double each = plan_.along ? /*T*/30.0 + /*T*/5.3 * plan_.output
+                                    : /*T*/18.0 + /*T*/9.6 * plan_.output +
+                                          plan_.routed * __builtin_ctz(plan_.spread) * /*T*/0.73;
+    double cycles = p_.passes * (/*T*/420.0 + p_.J * each) * (backward_ ? /*T*/2.4 : 1);
     if (p_.votes == Votes::kShared) {
       const double product =
-          p_.D * (plan_.along ? /*T*/ 0.49 + /*T*/ 0.76 * plan_.routed : /*T*/ 0.45 * p_.K);
+          p_.D * (plan_.along ? /*T*/0.28 + /*T*/0.93 * plan_.routed : /*T*/0.47 * p_.K);
       cycles += (backward_ ? 4 : 2) * p_.passes *
-                (p_.J * (product + /*T*/ 24.0) +
+                (p_.J * (product + /*T*/44.0) +
                  traffic(weight_bytes(p_), min(weight_bytes(p_), kSharedCache)));
     }
     if (factor_bytes() > 0) {
       const double depth = slots_.terms * kLanes / plan_.spread;
       cycles +=
           p_.J * (p_.D * input_vectors_ *
-                      (/*T*/ 0.6 * depth + (p_.K % kLanes ? /*T*/ 3.0 : /*T*/ 1.0) / plan_.chunk) +
-                  /*T*/ 60.0 / plan_.chunk) +
+                      (/*T*/0.47 * depth + (p_.K % kLanes ? /*T*/2.6 : /*T*/0.96) / plan_.chunk) +
+                  /*T*/59.0 / plan_.chunk) +
           traffic(2 * weight_bytes(p_) / plan_.chunk, weight_bytes(p_));
     }
-    return cycles + traffic(/*T*/ 0.88 * other_bytes() / plan_.chunk, other_bytes());
+    return cycles + traffic(/*T*/0.94 * other_bytes() / plan_.chunk, other_bytes());
   }
 
  private:
@@ -153,27 +153,27 @@ class Cost {
   double gradients() const {
     const double mixing =
         steps_ *
-            (step_vectors_ * (plan_.along ? /*T*/ 0.51 : /*T*/ 0.57) +
-             p_.J * (plan_.along ? /*T*/ 0.78 * kLanes : /*T*/ 2.0)) *
+            (step_vectors_ * (plan_.along ? /*T*/0.43 : /*T*/0.74) +
+             p_.J * (plan_.along ? /*T*/0.44 * kLanes : /*T*/3.0)) *
             slots_.stored() +
         traffic(steps_ * slots_.terms * plane_bytes_ / (plan_.along ? 1 : kBlockSteps),
                 plan_.chunk * slots_.terms * plane_bytes_);
     if (!dense_)
-      return mixing + vote_bytes_ / kVectorBytes * (plan_.along ? /*T*/ 6.1 : /*T*/ 6.2) +
+      return mixing + vote_bytes_ / kVectorBytes * (plan_.along ? /*T*/6.7 : /*T*/6.1) +
              traffic(vote_bytes_, vote_bytes_ * plan_.tiles);
-    const double weights = traffic(/*T*/ 3.5 * weights_read() / plan_.chunk, 2 * weight_bytes(p_));
+    const double weights = traffic(/*T*/5.1 * weights_read() / plan_.chunk, 2 * weight_bytes(p_));
     if (plan_.along) {
       return mixing + weights +
-             p_.I * (/*T*/ 58.0 +
-                     p_.J * p_.D * input_vectors_ * (/*T*/ 2.6 + /*T*/ 4.7 / plan_.chunk));
+             p_.I * (/*T*/64.0 +
+                     p_.J * p_.D * input_vectors_ * (/*T*/2.4 + /*T*/2.9 / plan_.chunk));
     }
     // A block of the votes' gradient spans the chunk, and outgrows the first-level cache with it.
-    const double spilling = /*T*/ 1.3 * max(0, 62 - __builtin_clzll(plan_.chunk));
-    const double rows = input_vectors_ * (/*T*/ 0.59 * min<int64_t>(kLanes, p_.B) +
-                                          (p_.K % kLanes ? /*T*/ 4.1 : /*T*/ 0.97) / plan_.chunk);
+    const double spilling = /*T*/1.5 * max(0, 62 - __builtin_clzll(plan_.chunk));
+    const double rows = input_vectors_ * (/*T*/0.5 * min<int64_t>(kLanes, p_.B) +
+                                          (p_.K % kLanes ? /*T*/2.5 : /*T*/1.7) / plan_.chunk);
     return mixing + weights +
            steps_ *
-               (/*T*/ 260.0 + plan_.columns * ((plan_.chunk > 1 ? /*T*/ 0.87 : /*T*/ 0.99) * p_.K +
+               (/*T*/350.0 + plan_.columns * ((plan_.chunk > 1 ? /*T*/0.8 : /*T*/0.93) * p_.K +
                                                rows + spilling));
   }
 

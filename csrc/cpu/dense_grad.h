@@ -26,16 +26,16 @@ class DenseGradients {
   // Leaves these outputs' share of du in grad_u: across [N][K][tiles], along [N][tiles][lanes][K].
   template <int N>
   void block(int64_t step, Range outputs, Vec* grad_u) const {
-    if (p_.grad_u.data) fill(grad_u, N * step_size_, Vec{});
+    if (p_.grad_u.data && job_.plan.along) fill(grad_u, N * step_size_, Vec{});
     if (grad_weight_)
       read_inputs({step * job_.plan.spread, min(p_.I, (step + N) * job_.plan.spread)});
-    const int64_t block = job_.scratch.column_block, end = outputs.end * job_.plan.routed;
-    for (int64_t first = outputs.begin * job_.plan.routed; first < end; first += block) {
+    const int64_t block = job_.scratch.column_block, begin = outputs.begin * job_.plan.routed, end = outputs.end * job_.plan.routed;
+    for (int64_t first = begin; first < end; first += block) {
       const Range columns{first, min(end, first + block)};
       for (int n = 0; job_.plan.along && n < N; ++n) {
         add_along(step + n, columns, n * kLanes, grad_u + n * step_size_);
       }
-      if (!job_.plan.along) add_across<N>(step, columns, grad_u);
+      if (!job_.plan.along) add_across<N>(step, columns, grad_u, first == begin);
     }
   }
 
@@ -82,7 +82,7 @@ class DenseGradients {
   }
 
   template <int N>
-  void add_across(int64_t step, Range columns, Vec* grad_u) const {
+  void add_across(int64_t step, Range columns, Vec* grad_u, bool starts_sum) const {
     const int64_t K = p_.K, size = job_.scratch.column_block * tiles_;
     for (int64_t t = 0; t < tiles_; ++t) {
       vote_gradient_across<N>(job_, chunk_.tiles[t], step, columns,
@@ -91,8 +91,9 @@ class DenseGradients {
     for (int n = 0; n < N; ++n) {
       const Vec* grad = worker_.grad + n * size;
       if (p_.grad_u.data) {
-        multiply<true>({grad_u + n * step_size_, tiles_, 1},
-                       {job_.weight + job_.weight_at(step + n, columns.begin), 1, K}, grad, K,
+        const Matrix<Vec> sums{grad_u + n * step_size_, tiles_, 1};
+const Matrix<const float> weights{job_.weight + job_.weight_at(step + n, columns.begin), 1, K};
+starts_sum ? multiply(sums, weights, grad, K, tiles_, columns.size()) : multiply<true>(sums, weights, grad, K,
                        tiles_, columns.size());
       }
       add_to_weights(step + n, columns, {reinterpret_cast<const float*>(grad), tiles_ * kLanes, 1},

@@ -75,7 +75,7 @@ class Planner {
   void try_chunks(Plan plan) {
     const bool may_keep = !plan.in_place && Cost::visits(p_, backward_) > 1;
     // Larger chunks only serve to share dense weights, cache lines, or the wait between phases.
-    const int64_t most = min<int64_t>(2 * plan.tiles - 1, dense_ && plan.along ? 16 : 128);
+    const int64_t most = min<int64_t>(2 * plan.tiles - 1, !dense_ ? 128 : plan.along ? 16 : 32);
     for (int64_t chunk = 1; chunk <= most; chunk *= 2) {
       plan.chunk = dense_ && !plan.along ? min(chunk, plan.tiles)
                                          : ceil_div(plan.tiles, ceil_div(plan.tiles, chunk));
@@ -116,26 +116,27 @@ class Planner {
     const int64_t shared_tasks =
         tasks_worth(plan.chunk * (sweeps + (plan.by_outputs ? finishing : 0)) / p_.passes);
     double overhead =
-        /*T*/ 5400.0 * chunks + /*T*/ 0.83 * clearing(cost.kept_bytes() + cost.other_bytes());
+        /*T*/5900.0 * chunks + /*T*/0.88 * clearing(cost.kept_bytes() + cost.other_bytes());
     if (!plan.by_outputs && cost.kept_bytes() + cost.other_bytes() <= kSliceBytes &&
         slices >= min(shared_tasks, kFewestSlices)) {
       plan.slices = plan.tasks = plan.threads = slices;
-      overhead += traffic(/*T*/ 4.4 * (slices - 1) * gradient_bytes, slices * gradient_bytes);
+      overhead += traffic(/*T*/5.8 * (slices - 1) * gradient_bytes, slices * gradient_bytes);
     } else {
       share_chunk(plan, shared_tasks, finishing);
       plan.threads = max(plan.tasks, plan.chunk * plan.output_parts);
-      overhead += chunks * (plan.by_outputs ? 4 : 2) * p_.passes * /*T*/ 10000.0 +
-                  plan.tiles * sweeps * /*T*/ 0.11;
+      overhead += chunks * (plan.by_outputs ? 4 : 2) * p_.passes * /*T*/10000.0 +
+                  plan.tiles * sweeps * /*T*/0.073;
     }
     if (plan.by_outputs)
-      overhead += plan.tiles * p_.passes * plan.steps * p_.J * /*T*/ 32.0;  // logits change cores
+      overhead += plan.tiles * p_.passes * plan.steps * p_.J * /*T*/19.0;  // logits change cores
+    if (backward_ && plan.column_parts > 1) overhead += plan.tiles * plan.steps * plan.column_parts * p_.K * /*T*/12.0;  // parts of du
     plan.run = p_.over_inputs || plan.pieces % 8 != 0 ? 1 : 8;
     // Partial sums and planes pass from core to core unless slices keep them apart.
     const double passed = (plan.pieces / plan.run + 2) * plan.columns * kVectorBytes;
     const double adding =
         p_.passes *
-        (/*T*/ 8.3 * plan.pieces * plan.columns +
-         (plan.slices > 1 || plan.by_outputs || plan.tasks == 1 ? /*T*/ 0.011 : /*T*/ 0.15) *
+        (/*T*/8.0 * plan.pieces * plan.columns +
+         (plan.slices > 1 || plan.by_outputs || plan.tasks == 1 ? /*T*/0.009 : /*T*/0.062) *
              passed);
 
     const double idle = 0.93 * idleness(plan.tasks, min<int64_t>(worth, 2)) +
@@ -165,7 +166,7 @@ class Planner {
     }
     const int64_t ranges = p_.tied ? 1 : blocks;
     if (dense_ && 2 * ranges <= tasks) {
-      plan.column_parts = min(min(p_.J, tasks / ranges), ceil_div(plan.columns * plan.width(), 64));
+      plan.column_parts = min(min(p_.J, tasks / ranges), ceil_div(plan.columns * plan.width(), 128));
       plan.tasks = p_.tied ? plan.column_parts : max(plan.tasks, ranges * plan.column_parts);
     }
   }

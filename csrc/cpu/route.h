@@ -49,7 +49,7 @@ class ChunkRun {
     const int64_t groups = ceil_div(chunk_.size, plan_.group);
     const int64_t together = job_.pieces_a_task, parts = plan_.pieces / together;
     // A thread that keeps to its inputs keeps its memory too, whatever the size of the chunk.
-    const bool by_inputs = plan_.by_weights || plan_.pieces >= groups;
+    const bool by_inputs = plan_.by_weights || plan_.pieces > 2 * groups;
     team_.for_each(groups * parts, [&](int64_t task, int worker) {
       const int64_t first = (by_inputs ? task % groups : task / parts) * plan_.group;
       const int64_t part = by_inputs ? task / groups : task % parts;
@@ -66,8 +66,8 @@ class ChunkRun {
     // All inputs add to the same gradient of tied weights.
     const int64_t ranges = p_.tied ? 1 : min(ceil_div(plan_.steps, plan_.block), plan_.tasks);
     team_.for_each(ranges * parts, [&](int64_t task, int worker) {
-      body(part_of(plan_.steps, ranges, task / parts, plan_.block),
-           part_of(p_.J, parts, task % parts), task % parts, job_.scratch.workers[worker]);
+      body(part_of(plan_.steps, ranges, task % ranges, plan_.block),
+           part_of(p_.J, parts, task / ranges), task / ranges, job_.scratch.workers[worker]);
     });
   }
 
@@ -75,10 +75,11 @@ class ChunkRun {
   template <class Body>
   void each_output_part(Body body) const {
     const int64_t parts = plan_.output_parts, tiles = chunk_.size;
-    const bool by_weights = plan_.by_weights && p_.votes == Votes::kShared;
+    // Threads keep to their outputs where that lets them keep to their weights.
+    const bool by_outputs = (plan_.by_weights && p_.votes == Votes::kShared) || (plan_.by_outputs && p_.votes == Votes::kDense && parts > 2 * tiles);
     team_.for_each(parts * tiles, [&](int64_t task, int worker) {
-      body(chunk_.tiles[by_weights ? task % tiles : task / parts],
-           part_of(p_.J, parts, by_weights ? task / tiles : task % parts),
+      body(chunk_.tiles[by_outputs ? task % tiles : task / parts],
+           part_of(p_.J, parts, by_outputs ? task / tiles : task % parts),
            job_.scratch.workers[worker]);
     });
   }

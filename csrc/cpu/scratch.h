@@ -70,9 +70,7 @@ class Scratch {
  public:
   Scratch(const RouteParams& p, const Plan& plan, bool backward, int threads, Context& context)
       : partial_size(plan.columns + 2 * p.J),
-        column_block(min(plan.columns, plan.along
-                                           ? max<int64_t>(16, 512 / (kLanes * plan.chunk))
-                                           : max<int64_t>(96, 2560 / (kLanes * plan.chunk)))),
+        column_block(even_block(plan.columns, plan.along ? max<int64_t>(16, 512 / (kLanes * plan.chunk)) : max<int64_t>(128, 2560 / (kLanes * plan.chunk)))),
         output_block(min(p.J, max<int64_t>(1, 128 / max(plan.output, plan.routed)))),
         input_vectors(plan.along ? kLanes * ceil_div(p.K, kLanes) : p.K),
         input_row(row_vectors(min<int64_t>(plan.block * plan.spread, p.I) * p.K)),
@@ -98,6 +96,9 @@ class Scratch {
   Worker* workers;
 
  private:
+  // The size of the fewest equal blocks, of at most `most`, that cover `count`.
+  static int64_t even_block(int64_t count, int64_t most) { return ceil_div(count, ceil_div(count, most)); }
+
   // With room to run over, and odd in pairs, so that rows fall into different cache sets.
   static int64_t row_vectors(int64_t numbers) {
     return (ceil_div(numbers, kLanes) + 2) / 2 * 2 | 2;
