@@ -11,7 +11,7 @@ namespace fastcaps::cpu::FASTCAPS_ISA {
 // Summed in blocks, so that rounding errors stay small in a long capsule.
 template <class Term>
 FASTCAPS_INLINE Vec long_sum(int64_t count, Term term) {
-  Vec total = {};
+  Vec total = term(--count);
   for (int64_t begin = 0; begin < count; begin += 64) {
     Vec sum = {};
     for (int64_t d = begin, end = min(count, begin + 64); d < end; ++d) sum += term(d);
@@ -20,70 +20,105 @@ FASTCAPS_INLINE Vec long_sum(int64_t count, Term term) {
   return total;
 }
 
-// Squashes `count` capsules of `size` vectors each, or with `grad` gives the gradient of s. A lane
-// holds a capsule, or capsules lie along the lanes. The result may overwrite an argument.
-template <bool kAlong>
-void squash_packed(const Vec* s, const Vec* grad, Vec* result, int64_t count, int64_t size) {
+// Squashes `count` capsules that lie end to end, or with `grad` gives the gradient of s. A lane holds
+// a capsule, or capsules lie along the lanes. The result is written in whole vectors; where capsules
+// fill those, it may overwrite an argument.
+template <bool kAlong, int kVectors, class Size>
+void squash_rows(const float* s, const float* grad, float* result, int64_t count, Size size) {
+  if (kVectors) size.whole = kVectors - 1;
+  const int64_t stride = size.numbers, length = size.whole + 1;
+  const auto read = [=](const float* all, int c, int64_t d) FASTCAPS_LAMBDA {
+    return d == size.whole ? size.last(all + c * stride) : load<Vec>(all + c * stride + d * kLanes);
+  };
   // Several capsules go through each stage together, to hide the latency of its divisions. Those
   // that lie along share them too, a lane each.
-  constexpr int kBatch = kAlong ? kLanes : 8;
-  for (int64_t first = 0; first < count;
-       first += kBatch, s += kBatch * size, result += kBatch * size) {
-    const int batch = static_cast<int>(min<int64_t>(kBatch, count - first)),
-              vectors = kAlong ? 1 : batch;
+  constexpr int kSharing = kAlong ? kLanes : 1, kGroups = kAlong ? 4 : 8, kBatch = kGroups * kSharing;
+  for (; count > 0; count -= kBatch) {
+    const int batch = static_cast<int>(min<int64_t>(kBatch, count)), groups = (batch + kSharing - 1) / kSharing;
     const auto reduce = [=](Vec* to, auto combine, auto of_capsule) FASTCAPS_LAMBDA {
-      for (int c = 0; c < batch; ++c) to[c] = of_capsule(c);
-      if constexpr (kAlong) {
-        fill(to + batch, kBatch - batch, Vec{});
-        to[0] = combine_each(to, combine);
+      for (int group = 0; group < groups; ++group) {
+        Vec each[kSharing];
+        const int first = group * kSharing;
+        if (first + kSharing <= batch) {
+          FASTCAPS_UNROLL for (int c = 0; c < kSharing; ++c) each[c] = of_capsule(first + c);
+        } else {
+          for (int c = 0; c < kSharing; ++c) each[c] = first + c < batch ? of_capsule(first + c) : Vec{};
+        }
+        to[group] = each[0];
+        if constexpr (kAlong) to[group] = combine_each(each, combine);
       }
     };
-    const auto own = [](const Vec* all, int c)
-                         FASTCAPS_LAMBDA { return kAlong ? splat(all[0][c]) : all[c]; };
-    Vec scales[kBatch], squares[kBatch], gains[kBatch], alongs[kBatch];
+    const auto own = [](const Vec* all, int c) FASTCAPS_LAMBDA { return kAlong ? splat(reinterpret_cast<const float*>(all)[c]) : all[c]; };
+    Vec scales[kGroups], squares[kGroups], gains[kGroups], alongs[kGroups];
+    const auto scaled = [&](int c, int64_t d) FASTCAPS_LAMBDA { return read(s, c, d) * own(scales, c); };
     reduce(scales, Larger{}, [=](int c) FASTCAPS_LAMBDA {
-      Vec peak = {};
-      for (int64_t d = 0; d < size; ++d) peak = max(peak, abs(s[c * size + d]));
+      Vec peak = abs(read(s, c, length - 1));
+      for (int64_t d = 0; d < length - 1; ++d) peak = max(peak, abs(read(s, c, d)));
       return peak;
     });
-    for (int c = 0; c < vectors; ++c) scales[c] = squash_scale(scales[c]);
+    for (int group = 0; group < groups; ++group) scales[group] = squash_scale(scales[group]);
     reduce(squares, Add{}, [&](int c) FASTCAPS_LAMBDA {
-      const Vec *x = s + c * size, scale = own(scales, c);
-      return long_sum(size, [=](int64_t d) { return (x[d] * scale) * (x[d] * scale); });
+      return long_sum(length, [&](int64_t d) FASTCAPS_LAMBDA { return scaled(c, d) * scaled(c, d); });
     });
-    const Vec* grads = grad ? grad + first * size : nullptr;
-    if (grads) {
+    if (grad) {
       reduce(alongs, Add{}, [&](int c) FASTCAPS_LAMBDA {
-        const Vec *x = s + c * size, *g = grads + c * size, scale = own(scales, c);
-        return long_sum(size, [=](int64_t d) { return x[d] * scale * g[d]; });
+        return long_sum(length, [&](int64_t d) FASTCAPS_LAMBDA { return scaled(c, d) * read(grad, c, d); });
       });
     }
-    for (int c = 0; c < vectors; ++c) {
-      const SquashFactors<Vec> factors = squash_factors(scales[c], sqrt(squares[c]));
-      gains[c] = grads ? factors.across : factors.gain;
-      if (grads) alongs[c] *= factors.along;
+    for (int group = 0; group < groups; ++group) {
+      const SquashFactors<Vec> factors = squash_factors(scales[group], sqrt(squares[group]));
+      gains[group] = grad ? factors.across : factors.gain;
+      if (grad) alongs[group] *= factors.along;
     }
-    for (int c = 0; c < batch; ++c) {
-      const Vec *x = s + c * size, scale = own(scales, c), gain = own(gains, c);
-      Vec* to = result + c * size;
-      if (!grads) {
-        for (int64_t d = 0; d < size; ++d) to[d] = x[d] * scale * gain;
-        continue;
+    for (int c = 0; c < batch; ++c, result += stride) {
+      const Vec scale = own(scales, c), gain = own(gains, c), along = grad ? own(alongs, c) : Vec{};
+      for (int64_t d = 0; d < length; ++d) {
+        const Vec x = read(s, c, d) * scale;
+        store(result + d * kLanes, grad ? gain * read(grad, c, d) + along * x : x * gain);
       }
-      const Vec *g = grads + c * size, along = own(alongs, c);
-      for (int64_t d = 0; d < size; ++d) to[d] = gain * g[d] + along * (x[d] * scale);
     }
+    s += batch * stride;
+    if (grad) grad += batch * stride;
   }
 }
 
-inline void squash_packed(const Vec* s, const Vec* grad, Vec* result, int64_t count, int64_t size,
-                          bool along) {
-  (along ? squash_packed<true> : squash_packed<false>)(s, grad, result, count, size);
+inline void squash_along(const float* s, const float* grad, float* result, int64_t count, int64_t numbers) {
+  with_row_size(numbers, [=](auto size) FASTCAPS_LAMBDA {
+    using Size = decltype(size);
+    const auto run = size.whole == 0 ? squash_rows<true, 1, Size> : size.whole == 1 ? squash_rows<true, 2, Size> : squash_rows<true, 0, Size>;
+    run(s, grad, result, count, size);
+  });
 }
 
-// The lanes hold separate capsules, or the numbers of one if it is long and contiguous.
+// The same for capsules of `size` whole vectors.
+inline void squash_packed(const Vec* s, const Vec* grad, Vec* result, int64_t count, int64_t size, bool along) {
+  const auto *x = reinterpret_cast<const float*>(s), *g = reinterpret_cast<const float*>(grad);
+  auto* to = reinterpret_cast<float*>(result);
+  along ? squash_along(x, g, to, count, size * kLanes) : squash_rows<false, 0>(x, g, to, count, RowSize<false>{size * kLanes, size - 1, {}});
+}
+
+// Contiguous float32 capsules need no copy. Each result runs into the next, so the last is made apart.
+inline void squash_in_place(const SquashParams& p, Context& context) {
+  const int64_t size = p.size, padded = ceil_div(size, kLanes) * kLanes;
+  const Team team(context, min(p.outer, ceil_div(p.outer * padded, 2048 * kLanes)));
+  auto* spare = static_cast<float*>(context.allocate(team.size() * padded * sizeof(float)));
+  team.for_each(team.size(), [&](int64_t part, int worker) {
+    const auto run = [&](int64_t first, int64_t count, float* to) {
+      const auto* grad = static_cast<const float*>(p.grad);
+      squash_along(static_cast<const float*>(p.x) + first * size, grad ? grad + first * size : nullptr, to, count, size);
+    };
+    const Range mine = part_of(p.outer, team.size(), part);
+    float* result = static_cast<float*>(p.result);
+    run(mine.begin, mine.size() - 1, result + mine.begin * size);
+    run(mine.end - 1, 1, spare + worker * padded);
+    std::memcpy(result + (mine.end - 1) * size, spare + worker * padded, size * sizeof(float));
+  });
+}
+
+// The lanes hold separate capsules, or the numbers of one if it is contiguous and fills them well.
 inline void squash(const SquashParams& p, Context& context) {
-  const bool along_lanes = p.inner == 1 && p.size >= 8 * kLanes;
+  if (p.inner == 1 && p.dtype == DType::kFloat32 && 2 * p.size > kLanes) return squash_in_place(p, context);
+  const bool along_lanes = p.inner == 1 && (p.size >= 8 * kLanes || p.size % kLanes == 0);
   const int64_t capsules = p.outer * p.inner;
   const int64_t size = along_lanes ? ceil_div(p.size, kLanes) : p.size;
   const int64_t units = along_lanes ? capsules : ceil_div(capsules, kLanes);

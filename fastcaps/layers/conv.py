@@ -12,6 +12,13 @@ from fastcaps.layers.routing import RoutingLayer
 Size = int | tuple[int, ...]
 
 
+def _quickest_layout(images: Tensor) -> Tensor:
+    """Large 2d and 3d convolutions on a CPU run two to four times as fast with channels last."""
+    if torch.compiler.is_compiling() or not images.is_cpu or images.dim() < 4:
+        return images
+    return images.movedim(1, -1).contiguous().movedim(-1, 1) if images.numel() > 8192 else images
+
+
 class _ConvCapsules(RoutingLayer):
     """A convolution makes each input type's votes, and they are routed at each position.
 
@@ -94,13 +101,14 @@ class _ConvCapsules(RoutingLayer):
         return_couplings: bool = False,
     ) -> Any:
         """A capsule marked False in `mask` is absent. `prior` adds to the learned one."""
-        axes, I, K = self._axes, self.in_capsules, self.in_dim
-        _checks.matches_parameter("capsules", capsules, self.conv.weight)
-        batch, space = capsules.shape[: -axes - 2], capsules.shape[-axes:]
-        if capsules.dim() < axes + 2 or capsules.shape[-axes - 2 : -axes] != (I, K):
+        axes, I, K, conv = self._axes, self.in_capsules, self.in_dim, self.conv
+        _checks.matches_parameter("capsules", capsules, conv.weight)
+        shape = tuple(capsules.shape)
+        batch, space = shape[: -axes - 2], shape[-axes:]
+        if shape[-axes - 2 : -axes] != (I, K):
             raise ValueError(
                 f"capsules must have shape [B, {I}, {K}, *space] with {axes} axes of space, "
-                f"got {list(capsules.shape)}"
+                f"got {list(shape)}"
             )
         if mask is not None:
             _checks.companion("mask", mask, (torch.bool,), capsules.device)
@@ -109,14 +117,15 @@ class _ConvCapsules(RoutingLayer):
             capsules = torch.where(mask.unsqueeze(-axes - 1), capsules, 0.0)
             mask = self._voters(mask)
 
-        images = math.prod(batch) * I // self.conv.groups
-        votes = self.conv(capsules.reshape(images, self.conv.in_channels, *space))
+        images = math.prod(batch) * I // conv.groups
+        votes = conv(_quickest_layout(capsules.reshape(images, conv.in_channels, *space)))
         votes = votes.reshape(*batch, I, self.out_capsules, self.out_dim, *votes.shape[2:])
-        first = len(batch)
-        votes = votes.movedim((first, first + 1, first + 2), (-3, -2, -1))
+        first, kept = len(batch), range(len(batch))
+        votes = votes.permute(*kept, *range(first + 3, first + 3 + axes), first, first + 1, first + 2)
         routed = self._route(votes, None, mask, prior, return_couplings)
-        v = (routed[0] if return_couplings else routed).movedim((-2, -1), (first, first + 1))
-        return (v.contiguous(), routed[1]) if return_couplings else v.contiguous()
+        v = routed[0] if return_couplings else routed
+        v = v.permute(*kept, first + axes, first + axes + 1, *range(first, first + axes)).contiguous()
+        return (v, routed[1]) if return_couplings else v
 
 
 class ConvCapsules1d(_ConvCapsules):
