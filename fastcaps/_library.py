@@ -101,7 +101,7 @@ def _sum_of_outer_products(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     return total
 
 
-def _route_gradients(ctx: Any, grad: Tensor, *_: Any) -> Gradients:
+def _route_gradients(ctx: Any, grad: Tensor) -> Gradients:
     """One for each operand, which autograd rounds to its dtype, and None for the rule."""
     saved, rule, needed = ctx.saved_tensors, ctx.rule, ctx.needs_input_grad[:6]
     if torch.is_grad_enabled() or under_transform():
@@ -147,7 +147,7 @@ class _Route(torch.autograd.Function):
         ctx.save_for_backward(sums, norms, votes, *tensors)
         return out
 
-    backward = staticmethod(_route_gradients)
+    backward = staticmethod(_route_gradients)  # type: ignore[assignment]
 
 
 class _Squash(torch.autograd.Function):

@@ -111,7 +111,7 @@ def why_reference(x: Tensor, return_couplings: bool = False) -> str:
 
 
 def is_plain_call(x: Tensor) -> bool:
-    """Whether x goes to the kernels as it is: in eager mode, in float32, with no autocast or TF32."""
+    """Whether x goes to the kernels as it is: eager, float32, and no autocast or TF32."""
     return (
         not torch.compiler.is_compiling()
         and type(x) is Tensor

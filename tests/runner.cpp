@@ -144,8 +144,7 @@ void route(const Kernels& kernels) {
   if (sometimes()) {
     p.mask = view(problem.input(p.B * p.I, 1, DType::kBool), DType::kBool, p.I, 1, 0, 0);
   }
-  if (p.votes == Votes::kShared && sometimes() && kernels.prefers_votes)
-    p.votes = Votes::kDense, p.tied = true;
+  if (p.votes == Votes::kShared && sometimes() && kernels.prefers_votes) p.tie();
   if (const int64_t count = kernels.votes_worth_saving ? kernels.votes_worth_saving(p) : 0) {
     p.saved_votes = problem.unprinted(true, count);
   }

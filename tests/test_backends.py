@@ -20,7 +20,7 @@ from fastcaps import _library, _native, backends, diagnostics
 def test_explain_and_use_backend():
     u, weight = draw("dense", 20, 30, 4, 5, 6)
     assert fastcaps.explain(u, weight).startswith("Fused CPU kernels")
-    assert "no votes are formed" in fastcaps.explain(u, weight[0])
+    assert "no votes are formed" in fastcaps.explain(u.repeat(1, 99, 1), weight[0])
     assert "One call a pass" in fastcaps.explain(weight, activation=torch.tanh)
     assert "no kernels for torch.float64" in fastcaps.explain(u.double(), weight.double())
     assert "return_couplings" in fastcaps.explain(u, weight, return_couplings=True)

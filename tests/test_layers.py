@@ -8,6 +8,7 @@ from torch import nn
 
 import fastcaps
 from fastcaps import CapsuleLinear, MarginLoss, reference
+from fastcaps.selfcheck import relative_error
 
 CONVOLUTIONS = [
     (fastcaps.ConvCapsules1d, F.conv1d, (23,), {"stride": 2, "padding": 1}),
@@ -77,6 +78,24 @@ def test_votes_are_not_copied(layout):
         fastcaps.dynamic_routing(votes)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest < votes.numel() * 4 / 4
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "space"),
+    [(fastcaps.ConvCapsules2d, (9, 11)), (fastcaps.ConvTransposeCapsules3d, (4, 5, 6))],
+)
+def test_a_large_batch_convolves_with_channels_last_to_the_same_result(kind, space, shared):
+    layer, layouts = kind(3, 4, 5, 6, 3, shared=shared), []
+    layer.conv.register_forward_pre_hook(lambda _, given: layouts.append(given[0].stride(1) == 1))
+    x = (torch.randn(8, 3, 5, *space) / 4).requires_grad_()
+    found = []
+    for v in layer(x), torch.cat([layer(sample) for sample in x.split(1)]):
+        assert v.is_contiguous()
+        found.append([v, *torch.autograd.grad(v.sin().sum(), [x, layer.conv.weight])])
+    assert layouts == [True] + [False] * 8
+    for whole, apart in zip(*found, strict=True):
+        assert relative_error(whole, apart) < 5e-6
 
 
 def test_primary_capsules_and_their_flattening(any_main_device):

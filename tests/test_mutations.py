@@ -25,9 +25,32 @@ FAULTS = {
         "add(partials, run * stride, max<int64_t>(1, runs - 1),",
     ),
     "cpu: dots not summed along a capsule": (
+        "cpu/rows.h",
+        "fold_four(sums[m] + r, Add{})",
+        "sums[m][r]",
+    ),
+    "cpu: a row's end read whole": ("cpu/rows.h", "first_lanes(numbers % kLanes)", "~Flags{}"),
+    "cpu: an absent input's row is read": (
+        "cpu/along.h",
+        "!job.p.mask.data && job.is_whole",
+        "job.is_whole",
+    ),
+    "cpu: the uniform pass lacks its coupling": ("cpu/finish.h", "grad_sums[k] *= coupling", "{}"),
+    "cpu: inputs overwrite tied weights' gradient": ("cpu/dense_grad.h", "input == 0", "true"),
+    "cpu: tiles share their saved votes": (
+        "cpu/job.h",
+        "(chunk.first_tile + t) * plan.steps",
+        "t * plan.steps",
+    ),
+    "cpu: factors overwrite shared weights' gradient": (
+        "cpu/gradients.h",
+        "is_first && first == 0",
+        "true",
+    ),
+    "cpu: a split by outputs drops a step": (
         "cpu/sweep.h",
-        "sum_lanes(dots(n, j), kLanes)",
-        "dots(n, j)",
+        "steps{0, plan_.steps}",
+        "steps{1, plan_.steps}",
     ),
     "cpu: a slice's weight gradient dropped": (
         "cpu/route.h",
@@ -35,11 +58,11 @@ FAULTS = {
         "partials + (extra - 1) * count;",
     ),
     "cpu: chunks overwrite the weight gradient": ("cpu/route.h", "index == mine.begin", "true"),
-    "cpu: a part of du dropped": ("cpu/route.h", "int64_t part = 1;", "int64_t part = 2;"),
-    "cpu: softmax's Jacobian lacks its mean": ("cpu/sweep.h", "(gb(n, j) - mean[n])", "gb(n, j)"),
-    "cpu: softmax lacks its maximum": ("cpu/sweep.h", "max(peak[n], c(n, j))", "Vec{}"),
-    "cpu: running softmax not rescaled": ("cpu/sweep.h", "sum * factors[j]", "sum"),
-    "cpu: no gb V term": ("cpu/grad.h", "terms = job.slots.terms;", "terms = job.slots.passes;"),
+    "cpu: a part of du dropped": ("cpu/gradients.h", "int64_t part = 1;", "int64_t part = 2;"),
+    "cpu: softmax's Jacobian lacks its mean": ("cpu/block.h", "(gb(n, j) - mean[n])", "gb(n, j)"),
+    "cpu: softmax lacks its maximum": ("cpu/block.h", "max(peak[n], c(n, j))", "Vec{}"),
+    "cpu: running softmax not rescaled": ("cpu/block.h", "partial[d] *= factor", "{}"),
+    "cpu: no gb V term": ("cpu/grad.h", "terms = job.slots.terms,", "terms = job.slots.passes,"),
     "cpu: the mask multiplies": (
         "cpu/transfer.h",
         "= keep(present, x);",
@@ -48,7 +71,7 @@ FAULTS = {
     "cpu: bfloat16 truncated": ("cpu/transfer.h", "bits + 0x7fffu + (bits >> 16 & 1u)", "bits"),
     "cpu: squash's Jacobian lacks its radial term": (
         "cpu/squash.h",
-        "+ along * (x[d] * scale)",
+        "+ along * x",
         "",
     ),
     "cuda: no barrier before the sweep's softmax": ("cuda/exchange.h", "team_.sync(); if", "if"),
@@ -92,7 +115,7 @@ FAULTS = {
     ),
 }
 
-SUITES = ["test_routing.py", "test_squash.py", "test_hard_numbers.py"]
+SUITES = ["test_routing.py", "test_squash.py", "test_hard_numbers.py", "test_cpu_plans.py"]
 
 
 @pytest.fixture(scope="module")

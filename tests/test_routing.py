@@ -220,15 +220,16 @@ def test_an_activation_with_parameters_gets_its_gradients(device):
 
 
 @pytest.mark.parametrize("votes", VOTES)
-@pytest.mark.parametrize("sizes", [(70, 200, 10, 8, 16), (3000, 4, 3, 8, 8), (1, 8, 64, 64, 64)])
+@pytest.mark.parametrize(
+    "sizes", [(70, 200, 10, 8, 16), (3000, 4, 3, 8, 8), (1, 8, 64, 64, 64), (90, 9, 30, 60, 4)]
+)
 def test_the_same_bits_on_every_run_and_thread_count(votes, sizes):
     arguments = dict(zip(("u", "weight"), draw(votes, *sizes), strict=True))
-    frozen = ("weight",) if votes == "shared" else ()  # that sum ends in a torch.bmm
     before, runs = torch.get_num_threads(), []
     try:
         for threads in 1, 2, 2, 5:
             torch.set_num_threads(threads)
-            runs.append(results(route, arguments, torch.detach, frozen))
+            runs.append(results(route, arguments, torch.detach))
     finally:
         torch.set_num_threads(before)
     for run in runs[1:]:

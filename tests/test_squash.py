@@ -79,3 +79,12 @@ def test_every_half_precision_number_is_read_and_rounded_as_torch_does(device, d
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 1).to(device)
     exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
     torch.testing.assert_close(fastcaps.squash(x), fastcaps.squash(x.float()).to(dtype), **exactly)
+
+
+@pytest.mark.parametrize("size", [3, 5, 8, 13, 16, 27])
+def test_a_nan_stays_in_its_capsule(device, size):
+    x = torch.randn(4001, size, device=device)
+    x[::2] = torch.nan
+    found = fastcaps.squash(x)
+    assert found[::2].isnan().all()
+    torch.testing.assert_close(found[1::2], fastcaps.reference.squash(x[1::2]))

@@ -54,11 +54,10 @@ class Route {
   Shape per_sample(std::initializer_list<int64_t> rest) const { return Shape(batch_, rest); }
   Shape per_pass(int64_t size) const { return {p.B * p.passes, p.J, size}; }
 
-  // Backward tells this choice from the size of the sums, so it needs D and K to differ.
-  bool can_tie() const {
-    return p.votes == Votes::kShared && p.D != p.K && call.kernels().prefers_votes;
+  bool prefers_votes() const {
+    const auto prefers = call.kernels().prefers_votes;
+    return p.votes == Votes::kShared && prefers && prefers(p);
   }
-  void tie() { p.votes = Votes::kDense, p.tied = true; }
 
   int64_t votes_worth_saving() const {
     const auto count = call.kernels().votes_worth_saving;
@@ -156,7 +155,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> route(Tensor u, OptionalTensor weight
   Route r(u, weight, query, bias, prior, mask, passes, over_inputs, leaky, detach, squash,
           allow_tf32);
   RouteParams& p = r.p;
-  if (is_real && r.can_tie() && r.call.kernels().prefers_votes(p)) r.tie();
+  if (is_real && r.prefers_votes()) p.tie();
   Tensor out = r.output(true, r.per_sample({p.J, p.D}), p.out);
   Tensor sums = r.output(keep, r.per_pass(p.routed_size()), p.sums);
   Tensor norms = r.output(keep && over_inputs, r.per_pass(2), p.norms);
@@ -179,7 +178,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> route_backwar
   STD_TORCH_CHECK(!need_query || (query && !detach), "need_query needs a query, not detached");
   STD_TORCH_CHECK(!need_prior || prior, "need_prior needs a prior");
   p.grad_out = r.floats("grad", grad, r.per_sample({p.J, p.D}));
-  if (r.can_tie() && sums.dim() == 3 && sums.size(2) == p.D) r.tie();
+  if (r.prefers_votes() && sums.dim() == 3 && sums.size(2) == p.D) p.tie();
   p.sums = const_cast<float*>(r.floats("sums", sums, r.per_pass(p.routed_size())));
   STD_TORCH_CHECK(norms.has_value() == over_inputs,
                   "norms must come with over_inputs, and only then");
@@ -187,8 +186,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> route_backwar
   if (votes) {
     const float* saved = r.floats("votes", *votes, {r.votes_worth_saving()});
     // A saved-tensor hook can hand them back at any address. Then they are made again.
-    if (reinterpret_cast<uintptr_t>(saved) % 64 == 0 && votes->numel() > 0)
+    if (reinterpret_cast<uintptr_t>(saved) % 64 == 0 && votes->numel() > 0) {
       p.saved_votes = const_cast<float*>(saved);
+    }
   }
 
   const bool need_shared =

@@ -36,7 +36,8 @@ struct Kernels {
   // How many numbers of votes forward should leave for backward: 0 where making them again is
   // nearly as quick. It reads no tensor. Null for kernels that always make them again.
   int64_t (*votes_worth_saving)(const RouteParams&) = nullptr;
-  // Whether shared weights should make votes after all. Null for kernels that cannot tie weights.
+  // Whether shared weights should make votes after all. Never where D equals K, because backward
+  // tells the choice from the size of the sums. Null for kernels that cannot tie weights.
   bool (*prefers_votes)(const RouteParams&) = nullptr;
   // Whether backward gives the gradient of shared weights, and not the factors for it.
   bool sums_shared_weights = false;

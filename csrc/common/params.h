@@ -70,6 +70,8 @@ struct RouteParams {
   float* queries;    // [B, R, J, D]: each pass's V; wanted with grad_keys, never with detach
   float* grad_keys;  // [B, R, J, K]: the gradient of W_j^T V_j
 
+  void tie() { votes = Votes::kDense, tied = true; }
+
   FASTCAPS_INLINE int64_t routed_size() const { return votes == Votes::kShared ? K : D; }
 
   FASTCAPS_INLINE int64_t sample_offset(const View& view, int64_t sample) const {

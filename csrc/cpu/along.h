@@ -90,9 +90,9 @@ class VotesAlong {
       Vec w[kTogether];
       FASTCAPS_UNROLL for (int l = 0; l < kTogether; ++l) w[l] = splat(weights[j * kLanes + l]);
       const auto add = [&](auto vote) FASTCAPS_LAMBDA {
-        Vec halves[2] = {*sums + w[0] * vote(0), w[1] * vote(1)};
+        Vec halves[2] = {w[0] * vote(0), w[1] * vote(1)};
         FASTCAPS_UNROLL for (int l = 2; l < kTogether; ++l) halves[l % 2] += w[l] * vote(l);
-        *sums++ = halves[0] + halves[1];
+        *sums++ += halves[0] + halves[1];
       };
       for (int64_t at = j * stride, end = at + size.whole * kLanes; at < end; at += kLanes) {
         add([&](int l) FASTCAPS_LAMBDA { return load<Vec>(rows[l] + at); });

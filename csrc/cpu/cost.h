@@ -10,12 +10,12 @@ constexpr double kMegabyte = 1 << 20, kVectorBytes = 4 * kLanes;
 constexpr double kFirstCache = 28 << 10, kCoreCache = 0.4 * kMegabyte,
                  kSharedCache = 24 * kMegabyte;
 
-// Cycles to stream `bytes` from the level of memory that holds `footprint`. The last cache is shared
-// with other programs, so it loses a growing part of a large one.
+// Cycles to stream `bytes` from the level of memory that holds `footprint`. The last cache is
+// shared with other programs, so it loses a growing part of a large one.
 inline double traffic(double bytes, double footprint) {
-  if (footprint <= kCoreCache) return footprint <= kFirstCache ? 0 : bytes * /*T*/0.0037;
+  if (footprint <= kCoreCache) return footprint <= kFirstCache ? 0 : bytes * 0.0037;
   const double lost = min(1.0, footprint / (2 * kSharedCache));
-  return bytes * (/*T*/0.0083 + /*T*/0.055 * lost);
+  return bytes * (0.0083 + 0.055 * lost);
 }
 
 // Allocations above glibc's largest threshold come as fresh pages, which the system has to clear.
@@ -68,14 +68,12 @@ class Cost {
     if (dense_) {
       const double read =
           traffic(weights_read() / plan_.chunk, weight_bytes(p_)) +
-          traffic(/*T*/0.24 * weights_read() / plan_.group, min(weight_bytes(p_), kSharedCache));
+          traffic(0.24 * weights_read() / plan_.group, min(weight_bytes(p_), kSharedCache));
       if (!plan_.along) {
-        return read + steps_ * (3 * p_.K + plan_.columns *
-                                               (/*T*/1.2 + p_.K * (plan_.chunk > 1 ? /*T*/0.58
-                                                                                    : /*T*/0.59)));
+        return read + steps_ * (3 * p_.K + plan_.columns * (1.2 + p_.K * 0.58));
       }
-      return read + p_.I * (/*T*/2.7 + ceil_div(p_.J * p_.D, kLanes) * kLanes *
-                                            (/*T*/1.0 + /*T*/1.2 * input_vectors_));
+      return read +
+             p_.I * (2.7 + ceil_div(p_.J * p_.D, kLanes) * kLanes * (1.0 + 1.2 * input_vectors_));
     }
     const double read = traffic(vote_bytes_, vote_bytes_ * plan_.tiles),
                  vectors = vote_bytes_ / kVectorBytes;
@@ -83,8 +81,7 @@ class Cost {
     if (plan_.along) return read + p_.I * 20 + vectors * (p_.u.stride_d == 1 ? 2 : 2 * kLanes);
     // Short rows side by side defeat the processor's prefetching.
     const bool hops = plan_.spread > 1 && !plan_.same_votes && p_.J * p_.D < 1024;
-    if (p_.u.stride_d <= 1)
-      return (hops ? /*T*/1.2 : /*T*/0.46) * read + steps_ * /*T*/96.0 + vectors * /*T*/1.5;
+    if (p_.u.stride_d <= 1) return (hops ? 1.2 : 0.46) * read + steps_ * 96 + vectors * 1.5;
     const bool adjacent = plan_.spread == (p_.u.stride_i == 1 ? kLanes : 1);
     return read * (1 + 256 / kVectorBytes / plan_.group) + vectors * (adjacent ? 1 : kLanes);
   }
@@ -96,56 +93,52 @@ class Cost {
     const double state_bytes = other_bytes() + (stays ? plan_.chunk * vote_bytes_ : 0);
     double cycles = backward_ && p_.saved_votes ? traffic(vote_bytes_, vote_bytes_ * plan_.tiles)
                                                 : making() * (stays ? min(visits, 1) : visits);
-    if (stays)
+    if (stays) {
       cycles += traffic(vote_bytes_ * (visits - plan_.in_place), state_bytes) *
-                (plan_.keep_votes ? /*T*/1.5 : 1);
+                (plan_.keep_votes ? 1.5 : 1);
+    }
 
     // A block's votes are used twice, and its planes once.
     const double block_bytes =
         plan_.by_outputs ? state_bytes : vote_bytes_ / steps_ * plan_.block + 2 * plane_bytes_;
-    cycles += visits * traffic(/*T*/1.7 * vote_bytes_ +
-                                   /*T*/1.5 * plane_bytes_ * steps_ /
-                                       (plan_.along ? 1 : min<double>(steps_, kBlockSteps)),
-                               block_bytes);
-    const double product =
-        plan_.along
-            ? /*T*/0.92 * step_vectors_ + /*T*/0.78 * kLanes * p_.J + /*T*/42.0
-            : (plan_.same_votes ? /*T*/0.65 : /*T*/0.98) * step_vectors_ + /*T*/1.3 * p_.J;
+    cycles += visits *
+              traffic(1.7 * vote_bytes_ + 1.5 * plane_bytes_ * steps_ /
+                                              (plan_.along ? 1 : min<double>(steps_, kBlockSteps)),
+                      block_bytes);
+    const double product = plan_.along
+                               ? 0.92 * step_vectors_ + 0.78 * kLanes * p_.J + 42
+                               : (plan_.same_votes ? 0.65 : 0.98) * step_vectors_ + 1.3 * p_.J;
     const int softmaxes = backward_ ? visits : visits - 1;
     const int products = backward_ ? 3 * visits : 2 * visits - 1 - (plan_.same_votes && visits > 1);
-    cycles +=
-        steps_ * (products * product + softmaxes * (/*T*/8.6 * p_.J + /*T*/130.0 / plan_.block));
+    cycles += steps_ * (products * product + softmaxes * (8.6 * p_.J + 130.0 / plan_.block));
     return backward_ ? cycles + gradients() + traffic(2 * coefficient_bytes_, state_bytes) : cycles;
   }
 
   // Between passes, in all.
   double finishing() const {
-    const double each = plan_.along ? /*T*/30.0 + /*T*/5.3 * plan_.output
-                                    : /*T*/18.0 + /*T*/9.6 * plan_.output +
-                                          plan_.routed * __builtin_ctz(plan_.spread) * /*T*/0.73;
-    double cycles = p_.passes * (/*T*/420.0 + p_.J * each) * (backward_ ? /*T*/2.4 : 1);
+    const double each =
+        plan_.along ? 30 + 5.3 * plan_.output
+                    : 18 + 9.6 * plan_.output + plan_.routed * __builtin_ctz(plan_.spread) * 0.73;
+    double cycles = p_.passes * (420 + p_.J * each) * (backward_ ? 2.4 : 1);
     if (p_.votes == Votes::kShared) {
-      const double product =
-          p_.D * (plan_.along ? /*T*/0.28 + /*T*/0.93 * plan_.routed : /*T*/0.47 * p_.K);
-      cycles += (backward_ ? 4 : 2) * p_.passes *
-                (p_.J * (product + /*T*/44.0) +
-                 traffic(weight_bytes(p_), min(weight_bytes(p_), kSharedCache)));
+      const double product = p_.D * (plan_.along ? 0.28 + 0.93 * plan_.routed : 0.47 * p_.K);
+      cycles +=
+          (backward_ ? 4 : 2) * p_.passes *
+          (p_.J * (product + 44) + traffic(weight_bytes(p_), min(weight_bytes(p_), kSharedCache)));
     }
     if (factor_bytes() > 0) {
       const double depth = slots_.terms * kLanes / plan_.spread;
-      cycles +=
-          p_.J * (p_.D * input_vectors_ *
-                      (/*T*/0.47 * depth + (p_.K % kLanes ? /*T*/2.6 : /*T*/0.96) / plan_.chunk) +
-                  /*T*/59.0 / plan_.chunk) +
-          traffic(2 * weight_bytes(p_) / plan_.chunk, weight_bytes(p_));
+      cycles += p_.J * (p_.D * input_vectors_ *
+                            (0.47 * depth + (p_.K % kLanes ? 2.6 : 0.96) / plan_.chunk) +
+                        59.0 / plan_.chunk) +
+                traffic(2 * weight_bytes(p_) / plan_.chunk, weight_bytes(p_));
     }
-    return cycles + traffic(/*T*/0.94 * other_bytes() / plan_.chunk, other_bytes());
+    return cycles + traffic(0.94 * other_bytes() / plan_.chunk, other_bytes());
   }
 
  private:
   double factor_bytes() const {
-    const bool has_factors = backward_ && p_.votes == Votes::kShared && p_.grad_weight;
-    return has_factors ? kVectorBytes / plan_.spread * slots_.terms * p_.J * (p_.D + p_.K) : 0;
+    return has_factors(p_) ? kVectorBytes / plan_.spread * slots_.terms * p_.J * (p_.D + p_.K) : 0;
   }
 
   double weights_read() const { return weight_bytes(p_) * (p_.tied ? p_.I : 1); }
@@ -153,28 +146,27 @@ class Cost {
   double gradients() const {
     const double mixing =
         steps_ *
-            (step_vectors_ * (plan_.along ? /*T*/0.43 : /*T*/0.74) +
-             p_.J * (plan_.along ? /*T*/0.44 * kLanes : /*T*/3.0)) *
+            (step_vectors_ * (plan_.along ? 0.43 : 0.74) +
+             p_.J * (plan_.along ? 0.44 * kLanes : 3.0)) *
             slots_.stored() +
         traffic(steps_ * slots_.terms * plane_bytes_ / (plan_.along ? 1 : kBlockSteps),
                 plan_.chunk * slots_.terms * plane_bytes_);
-    if (!dense_)
-      return mixing + vote_bytes_ / kVectorBytes * (plan_.along ? /*T*/6.7 : /*T*/6.1) +
+    if (!dense_) {
+      return mixing + vote_bytes_ / kVectorBytes * (plan_.along ? 6.7 : 6.1) +
              traffic(vote_bytes_, vote_bytes_ * plan_.tiles);
-    const double weights = traffic(/*T*/5.1 * weights_read() / plan_.chunk, 2 * weight_bytes(p_));
+    }
+    const double weights = traffic(5.1 * weights_read() / plan_.chunk, 2 * weight_bytes(p_));
     if (plan_.along) {
       return mixing + weights +
-             p_.I * (/*T*/64.0 +
-                     p_.J * p_.D * input_vectors_ * (/*T*/2.4 + /*T*/2.9 / plan_.chunk));
+             p_.I * (64 + p_.J * p_.D * input_vectors_ * (2.4 + 2.9 / plan_.chunk));
     }
     // A block of the votes' gradient spans the chunk, and outgrows the first-level cache with it.
-    const double spilling = /*T*/1.5 * max(0, 62 - __builtin_clzll(plan_.chunk));
-    const double rows = input_vectors_ * (/*T*/0.5 * min<int64_t>(kLanes, p_.B) +
-                                          (p_.K % kLanes ? /*T*/2.5 : /*T*/1.7) / plan_.chunk);
+    const double spilling = 1.5 * max(0, 62 - __builtin_clzll(plan_.chunk));
+    const double rows = input_vectors_ * (0.5 * min<int64_t>(kLanes, p_.B) +
+                                          (p_.K % kLanes ? 2.5 : 1.7) / plan_.chunk);
     return mixing + weights +
            steps_ *
-               (/*T*/350.0 + plan_.columns * ((plan_.chunk > 1 ? /*T*/0.8 : /*T*/0.93) * p_.K +
-                                               rows + spilling));
+               (350 + plan_.columns * ((plan_.chunk > 1 ? 0.8 : 0.93) * p_.K + rows + spilling));
   }
 
   const RouteParams& p_;

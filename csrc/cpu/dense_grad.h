@@ -29,7 +29,8 @@ class DenseGradients {
     if (p_.grad_u.data && job_.plan.along) fill(grad_u, N * step_size_, Vec{});
     if (grad_weight_)
       read_inputs({step * job_.plan.spread, min(p_.I, (step + N) * job_.plan.spread)});
-    const int64_t block = job_.scratch.column_block, begin = outputs.begin * job_.plan.routed, end = outputs.end * job_.plan.routed;
+    const int64_t block = job_.scratch.column_block, begin = outputs.begin * job_.plan.routed,
+                  end = outputs.end * job_.plan.routed;
     for (int64_t first = begin; first < end; first += block) {
       const Range columns{first, min(end, first + block)};
       for (int n = 0; job_.plan.along && n < N; ++n) {
@@ -92,9 +93,10 @@ class DenseGradients {
       const Vec* grad = worker_.grad + n * size;
       if (p_.grad_u.data) {
         const Matrix<Vec> sums{grad_u + n * step_size_, tiles_, 1};
-const Matrix<const float> weights{job_.weight + job_.weight_at(step + n, columns.begin), 1, K};
-starts_sum ? multiply(sums, weights, grad, K, tiles_, columns.size()) : multiply<true>(sums, weights, grad, K,
-                       tiles_, columns.size());
+        const Matrix<const float> weights{job_.weight + job_.weight_at(step + n, columns.begin), 1,
+                                          K};
+        starts_sum ? multiply(sums, weights, grad, K, tiles_, columns.size())
+                   : multiply<true>(sums, weights, grad, K, tiles_, columns.size());
       }
       add_to_weights(step + n, columns, {reinterpret_cast<const float*>(grad), tiles_ * kLanes, 1},
                      n);

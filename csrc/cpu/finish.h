@@ -110,16 +110,17 @@ class Outputs {
   // Each lane's row of a slot, among the chunk's factors.
   Rows factor_rows(int64_t row, int slot) const {
     Rows all = Job::sample_rows(tile_, 1);
-    for (int64_t& at : all.offset)
+    for (int64_t& at : all.offset) {
       at = ((at - chunk_.tiles->sample[0]) * job_.slots.terms + slot) * row * kLanes;
+    }
     return all;
   }
   void write_factor(float* factors, int64_t size, int64_t row, const Vec* from, int slot) const {
-    if (!job_.has_factors() || slot >= job_.slots.terms) return;
+    if (!has_factors(p_) || slot >= job_.slots.terms) return;
     write(span(factors, size, kNoPass), factor_rows(row, slot), size, from);
   }
   void copy_sums_to_factors(int pass) const {
-    if (!job_.has_factors()) return;
+    if (!has_factors(p_)) return;
     const Rows from = rows(p_.K, pass),
                to = factor_rows(job_.scratch.right_row, job_.slots.coupling(pass));
     for (int lane = 0; lane < kLanes; lane += job_.plan.spread) {
@@ -218,8 +219,9 @@ class Outputs {
         for (int64_t d = 0; d < size; ++d) sums[d] += factor * partial[d];
       }
       const Vec z = reciprocal_or_zero(sum_lanes(mass, spread));
-      for (int64_t d = 0; d < size; ++d)
+      for (int64_t d = 0; d < size; ++d) {
         sums[d] = sum_lanes(sums[d], job_.plan.partial_lanes()) * z;
+      }
       norms[2 * j] = peak;
       norms[2 * j + 1] = z;
     }

@@ -124,8 +124,6 @@ class Job {
     return column / plan.routed * p.D + column % plan.routed * kLanes;
   }
 
-  bool has_factors() const { return p.votes == Votes::kShared && p.grad_weight; }
-
   int64_t samples_in(const Chunk& chunk) const {
     const int64_t each = kLanes / plan.spread;
     return min(chunk.size * each, p.B - chunk.first_tile * each);
@@ -133,7 +131,7 @@ class Job {
 
   // Whether a backward pass has a use for the gradient of its key.
   bool wants_key_gradient(int pass) const {
-    return !p.detach && (pass > 0 || (p.query && (p.grad_query || has_factors())));
+    return !p.detach && (pass > 0 || (p.query && (p.grad_query || has_factors(p))));
   }
 
   // Calls body(Steps<n>, first step) for blocks that cover the range.

@@ -50,6 +50,9 @@ inline bool is_uniform(const RouteParams& p, int pass) {
   return !p.has_query(pass) && !p.prior.data && !p.over_inputs;
 }
 
+// Whether backward gathers the factors of shared weights' gradient.
+inline bool has_factors(const RouteParams& p) { return p.votes == Votes::kShared && p.grad_weight; }
+
 inline float uniform_coupling(const RouteParams& p) {
   return 1.0f / static_cast<float>(p.J + p.leaky);
 }

@@ -90,8 +90,9 @@ class Planner {
         plan.by_outputs = true;
         const bool has_few_tasks =
             ceil_div(plan.chunk, plan.group) * ceil_div(plan.steps, plan.block) < kFewestSlices;
-        if (has_few_tasks && (keep || plan.in_place) && !plan.same_votes && !p_.over_inputs)
+        if (has_few_tasks && (keep || plan.in_place) && !plan.same_votes && !p_.over_inputs) {
           consider(plan);
+        }
       }
     }
   }
@@ -115,29 +116,30 @@ class Planner {
     slices = min(chunks, slices);
     const int64_t shared_tasks =
         tasks_worth(plan.chunk * (sweeps + (plan.by_outputs ? finishing : 0)) / p_.passes);
-    double overhead =
-        /*T*/5900.0 * chunks + /*T*/0.88 * clearing(cost.kept_bytes() + cost.other_bytes());
+    double overhead = 5900.0 * chunks + 0.88 * clearing(cost.kept_bytes() + cost.other_bytes());
     if (!plan.by_outputs && cost.kept_bytes() + cost.other_bytes() <= kSliceBytes &&
         slices >= min(shared_tasks, kFewestSlices)) {
       plan.slices = plan.tasks = plan.threads = slices;
-      overhead += traffic(/*T*/5.8 * (slices - 1) * gradient_bytes, slices * gradient_bytes);
+      overhead += traffic(5.8 * (slices - 1) * gradient_bytes, slices * gradient_bytes);
     } else {
       share_chunk(plan, shared_tasks, finishing);
       plan.threads = max(plan.tasks, plan.chunk * plan.output_parts);
-      overhead += chunks * (plan.by_outputs ? 4 : 2) * p_.passes * /*T*/10000.0 +
-                  plan.tiles * sweeps * /*T*/0.073;
+      overhead +=
+          chunks * (plan.by_outputs ? 4 : 2) * p_.passes * 10000.0 + plan.tiles * sweeps * 0.073;
     }
-    if (plan.by_outputs)
-      overhead += plan.tiles * p_.passes * plan.steps * p_.J * /*T*/19.0;  // logits change cores
-    if (backward_ && plan.column_parts > 1) overhead += plan.tiles * plan.steps * plan.column_parts * p_.K * /*T*/12.0;  // parts of du
+    if (plan.by_outputs) {
+      overhead += plan.tiles * p_.passes * plan.steps * p_.J * 19.0;  // logits change cores
+    }
+    if (backward_ && plan.column_parts > 1) {
+      overhead += plan.tiles * plan.steps * plan.column_parts * p_.K * 12.0;  // parts of du
+    }
     plan.run = p_.over_inputs || plan.pieces % 8 != 0 ? 1 : 8;
     // Partial sums and planes pass from core to core unless slices keep them apart.
     const double passed = (plan.pieces / plan.run + 2) * plan.columns * kVectorBytes;
     const double adding =
         p_.passes *
-        (/*T*/8.0 * plan.pieces * plan.columns +
-         (plan.slices > 1 || plan.by_outputs || plan.tasks == 1 ? /*T*/0.009 : /*T*/0.062) *
-             passed);
+        (8.0 * plan.pieces * plan.columns +
+         (plan.slices > 1 || plan.by_outputs || plan.tasks == 1 ? 0.009 : 0.062) * passed);
 
     const double idle = 0.93 * idleness(plan.tasks, min<int64_t>(worth, 2)) +
                         0.06 * idleness(plan.tasks, min<int64_t>(worth, 16)) +
@@ -164,10 +166,13 @@ class Planner {
       plan.output_parts =
           min(p_.J, tasks_worth(plan.chunk * (finishing / p_.passes + plan.pieces * plan.columns)));
     }
-    const int64_t ranges = p_.tied ? 1 : blocks;
+    // All inputs add to the same gradient of tied weights, so only its outputs can be shared out.
+    const bool is_one_sum = p_.tied && backward_;
+    const int64_t ranges = is_one_sum ? 1 : blocks;
     if (dense_ && 2 * ranges <= tasks) {
-      plan.column_parts = min(min(p_.J, tasks / ranges), ceil_div(plan.columns * plan.width(), 128));
-      plan.tasks = p_.tied ? plan.column_parts : max(plan.tasks, ranges * plan.column_parts);
+      plan.column_parts = min(min(p_.J, tasks / ranges),
+                              ceil_div(plan.columns * plan.width(), is_one_sum ? 32 : 128));
+      plan.tasks = is_one_sum ? plan.column_parts : max(plan.tasks, ranges * plan.column_parts);
     }
   }
 
@@ -212,7 +217,7 @@ inline bool prefers_votes(const RouteParams& p) {
   const double I = p.I, K = p.K, D = p.D, products = 3 * (2 * p.passes - 1);
   const double keys = products * K * (1.3 * D + I) + 60 * p.passes * K;
   const double votes = I * D * (4 * (K + 2) + 1.3 * products);
-  return p.I <= 32 && votes < keys;
+  return p.I <= 128 && p.D != p.K && votes < keys;
 }
 
 }  // namespace fastcaps::cpu::FASTCAPS_ISA

@@ -90,9 +90,10 @@ FASTCAPS_INLINE void multiply(Matrix<float> c, Matrix<const float> a, const floa
                               int64_t b_stride, int64_t rows, int64_t columns, int64_t depth) {
   const int64_t paired = columns / 2 * 2;
   const auto run = [&](auto adjacent) FASTCAPS_LAMBDA {
-    if (paired)
+    if (paired) {
       multiply_rows<V, kAdd, adjacent.value, 2, 6>(c, a, b, b_stride, rows, paired, depth,
                                                    std::make_integer_sequence<int, 6>());
+    }
     if (paired == columns) return;
     c.data = &c(0, paired);
     multiply_rows<V, kAdd, adjacent.value, 1, 8>(c, a, b + paired * (sizeof(V) / 4), b_stride, rows,

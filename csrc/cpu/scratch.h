@@ -70,7 +70,9 @@ class Scratch {
  public:
   Scratch(const RouteParams& p, const Plan& plan, bool backward, int threads, Context& context)
       : partial_size(plan.columns + 2 * p.J),
-        column_block(even_block(plan.columns, plan.along ? max<int64_t>(16, 512 / (kLanes * plan.chunk)) : max<int64_t>(128, 2560 / (kLanes * plan.chunk)))),
+        column_block(
+            even_block(plan.columns, plan.along ? max<int64_t>(16, 512 / (kLanes * plan.chunk))
+                                                : max<int64_t>(128, 2560 / (kLanes * plan.chunk)))),
         output_block(min(p.J, max<int64_t>(1, 128 / max(plan.output, plan.routed)))),
         input_vectors(plan.along ? kLanes * ceil_div(p.K, kLanes) : p.K),
         input_row(row_vectors(min<int64_t>(plan.block * plan.spread, p.I) * p.K)),
@@ -89,15 +91,17 @@ class Scratch {
   const int64_t partial_size;
   // How many columns, or outputs, go through the first-level cache at a time.
   const int64_t column_block, output_block;
-  const int64_t input_vectors;  // of u, in a step of a tile
-  const int64_t input_row, left_row,
-      right_row;  // vectors in a row of Worker::u, and of the factors
+  const int64_t input_vectors;        // of u, in a step of a tile
+  const int64_t input_row;            // vectors in a row of Worker::u
+  const int64_t left_row, right_row;  // and of the factors
   Chunk* chunks;
   Worker* workers;
 
  private:
   // The size of the fewest equal blocks, of at most `most`, that cover `count`.
-  static int64_t even_block(int64_t count, int64_t most) { return ceil_div(count, ceil_div(count, most)); }
+  static int64_t even_block(int64_t count, int64_t most) {
+    return ceil_div(count, ceil_div(count, most));
+  }
 
   // With room to run over, and odd in pairs, so that rows fall into different cache sets.
   static int64_t row_vectors(int64_t numbers) {
@@ -112,9 +116,8 @@ class Scratch {
       chunk.tiles = arena.take<Tile>(plan_.chunk);
       const int64_t parts = backward_ && plan_.column_parts > 1 ? plan_.column_parts : 0;
       chunk.grad_u_parts = arena.take(parts * plan_.steps * input_vectors * plan_.chunk);
-      const bool has_factors = backward_ && p_.votes == Votes::kShared && p_.grad_weight;
       const int64_t factors =
-          has_factors ? plan_.chunk * kLanes / plan_.spread * Slots(p_).terms : 0;
+          has_factors(p_) ? plan_.chunk * kLanes / plan_.spread * Slots(p_).terms : 0;
       chunk.left = arena.take<float>(factors * left_row * kLanes);
       chunk.right = arena.take<float>(factors * right_row * kLanes);
       for (int64_t t = 0; t < plan_.chunk; ++t) {

@@ -20,9 +20,9 @@ FASTCAPS_INLINE Vec long_sum(int64_t count, Term term) {
   return total;
 }
 
-// Squashes `count` capsules that lie end to end, or with `grad` gives the gradient of s. A lane holds
-// a capsule, or capsules lie along the lanes. The result is written in whole vectors; where capsules
-// fill those, it may overwrite an argument.
+// Squashes `count` capsules that lie end to end, or with `grad` gives the gradient of s. A lane
+// holds a capsule, or capsules lie along the lanes. The result is written in whole vectors; where
+// capsules fill those, it may overwrite an argument.
 template <bool kAlong, int kVectors, class Size>
 void squash_rows(const float* s, const float* grad, float* result, int64_t count, Size size) {
   if (kVectors) size.whole = kVectors - 1;
@@ -32,9 +32,11 @@ void squash_rows(const float* s, const float* grad, float* result, int64_t count
   };
   // Several capsules go through each stage together, to hide the latency of its divisions. Those
   // that lie along share them too, a lane each.
-  constexpr int kSharing = kAlong ? kLanes : 1, kGroups = kAlong ? 4 : 8, kBatch = kGroups * kSharing;
+  constexpr int kSharing = kAlong ? kLanes : 1, kGroups = kAlong ? 4 : 8,
+                kBatch = kGroups * kSharing;
   for (; count > 0; count -= kBatch) {
-    const int batch = static_cast<int>(min<int64_t>(kBatch, count)), groups = (batch + kSharing - 1) / kSharing;
+    const int batch = static_cast<int>(min<int64_t>(kBatch, count)),
+              groups = (batch + kSharing - 1) / kSharing;
     const auto reduce = [=](Vec* to, auto combine, auto of_capsule) FASTCAPS_LAMBDA {
       for (int group = 0; group < groups; ++group) {
         Vec each[kSharing];
@@ -42,15 +44,19 @@ void squash_rows(const float* s, const float* grad, float* result, int64_t count
         if (first + kSharing <= batch) {
           FASTCAPS_UNROLL for (int c = 0; c < kSharing; ++c) each[c] = of_capsule(first + c);
         } else {
-          for (int c = 0; c < kSharing; ++c) each[c] = first + c < batch ? of_capsule(first + c) : Vec{};
+          for (int c = 0; c < kSharing; ++c)
+            each[c] = first + c < batch ? of_capsule(first + c) : Vec{};
         }
         to[group] = each[0];
         if constexpr (kAlong) to[group] = combine_each(each, combine);
       }
     };
-    const auto own = [](const Vec* all, int c) FASTCAPS_LAMBDA { return kAlong ? splat(reinterpret_cast<const float*>(all)[c]) : all[c]; };
+    const auto own = [](const Vec* all, int c) FASTCAPS_LAMBDA {
+      return kAlong ? splat(reinterpret_cast<const float*>(all)[c]) : all[c];
+    };
     Vec scales[kGroups], squares[kGroups], gains[kGroups], alongs[kGroups];
-    const auto scaled = [&](int c, int64_t d) FASTCAPS_LAMBDA { return read(s, c, d) * own(scales, c); };
+    const auto scaled = [&](int c, int64_t d)
+                            FASTCAPS_LAMBDA { return read(s, c, d) * own(scales, c); };
     reduce(scales, Larger{}, [=](int c) FASTCAPS_LAMBDA {
       Vec peak = abs(read(s, c, length - 1));
       for (int64_t d = 0; d < length - 1; ++d) peak = max(peak, abs(read(s, c, d)));
@@ -58,11 +64,13 @@ void squash_rows(const float* s, const float* grad, float* result, int64_t count
     });
     for (int group = 0; group < groups; ++group) scales[group] = squash_scale(scales[group]);
     reduce(squares, Add{}, [&](int c) FASTCAPS_LAMBDA {
-      return long_sum(length, [&](int64_t d) FASTCAPS_LAMBDA { return scaled(c, d) * scaled(c, d); });
+      return long_sum(length,
+                      [&](int64_t d) FASTCAPS_LAMBDA { return scaled(c, d) * scaled(c, d); });
     });
     if (grad) {
       reduce(alongs, Add{}, [&](int c) FASTCAPS_LAMBDA {
-        return long_sum(length, [&](int64_t d) FASTCAPS_LAMBDA { return scaled(c, d) * read(grad, c, d); });
+        return long_sum(length,
+                        [&](int64_t d) FASTCAPS_LAMBDA { return scaled(c, d) * read(grad, c, d); });
       });
     }
     for (int group = 0; group < groups; ++group) {
@@ -82,22 +90,28 @@ void squash_rows(const float* s, const float* grad, float* result, int64_t count
   }
 }
 
-inline void squash_along(const float* s, const float* grad, float* result, int64_t count, int64_t numbers) {
+inline void squash_along(const float* s, const float* grad, float* result, int64_t count,
+                         int64_t numbers) {
   with_row_size(numbers, [=](auto size) FASTCAPS_LAMBDA {
     using Size = decltype(size);
-    const auto run = size.whole == 0 ? squash_rows<true, 1, Size> : size.whole == 1 ? squash_rows<true, 2, Size> : squash_rows<true, 0, Size>;
+    const auto run = size.whole == 0   ? squash_rows<true, 1, Size>
+                     : size.whole == 1 ? squash_rows<true, 2, Size>
+                                       : squash_rows<true, 0, Size>;
     run(s, grad, result, count, size);
   });
 }
 
 // The same for capsules of `size` whole vectors.
-inline void squash_packed(const Vec* s, const Vec* grad, Vec* result, int64_t count, int64_t size, bool along) {
+inline void squash_packed(const Vec* s, const Vec* grad, Vec* result, int64_t count, int64_t size,
+                          bool along) {
   const auto *x = reinterpret_cast<const float*>(s), *g = reinterpret_cast<const float*>(grad);
   auto* to = reinterpret_cast<float*>(result);
-  along ? squash_along(x, g, to, count, size * kLanes) : squash_rows<false, 0>(x, g, to, count, RowSize<false>{size * kLanes, size - 1, {}});
+  along ? squash_along(x, g, to, count, size * kLanes)
+        : squash_rows<false, 0>(x, g, to, count, RowSize<false>{size * kLanes, size - 1, {}});
 }
 
-// Contiguous float32 capsules need no copy. Each result runs into the next, so the last is made apart.
+// Contiguous float32 capsules need no copy. Each result runs into the next, so the last is made
+// apart.
 inline void squash_in_place(const SquashParams& p, Context& context) {
   const int64_t size = p.size, padded = ceil_div(size, kLanes) * kLanes;
   const Team team(context, min(p.outer, ceil_div(p.outer * padded, 2048 * kLanes)));
@@ -105,7 +119,8 @@ inline void squash_in_place(const SquashParams& p, Context& context) {
   team.for_each(team.size(), [&](int64_t part, int worker) {
     const auto run = [&](int64_t first, int64_t count, float* to) {
       const auto* grad = static_cast<const float*>(p.grad);
-      squash_along(static_cast<const float*>(p.x) + first * size, grad ? grad + first * size : nullptr, to, count, size);
+      squash_along(static_cast<const float*>(p.x) + first * size,
+                   grad ? grad + first * size : nullptr, to, count, size);
     };
     const Range mine = part_of(p.outer, team.size(), part);
     float* result = static_cast<float*>(p.result);
@@ -117,7 +132,9 @@ inline void squash_in_place(const SquashParams& p, Context& context) {
 
 // The lanes hold separate capsules, or the numbers of one if it is contiguous and fills them well.
 inline void squash(const SquashParams& p, Context& context) {
-  if (p.inner == 1 && p.dtype == DType::kFloat32 && 2 * p.size > kLanes) return squash_in_place(p, context);
+  if (p.inner == 1 && p.dtype == DType::kFloat32 && 2 * p.size > kLanes) {
+    return squash_in_place(p, context);
+  }
   const bool along_lanes = p.inner == 1 && (p.size >= 8 * kLanes || p.size % kLanes == 0);
   const int64_t capsules = p.outer * p.inner;
   const int64_t size = along_lanes ? ceil_div(p.size, kLanes) : p.size;

@@ -1,159 +1,114 @@
-// One pass over a block of N steps of one tile. Each lane is its own (sample, input) pair, so the
-// softmax over outputs needs no shuffles.
-//
-// Forward adds c_ij vote_ij to a piece's partial sum. Backward stores c and the logits' gradient
-// gb = c (gc - mean gc), where gc = vote . gs, and adds gb_ij vote_ij to the key's gradient.
+// One pass over all blocks of a chunk, making the votes where they are not there yet.
 #pragma once
 
-#include "cpu/across.h"
-#include "cpu/along.h"
+#include "cpu/block.h"
+#include "cpu/tasks.h"
+#include "cpu/votes.h"
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
-// The three stages can run one after another, or each for all blocks at a time.
-template <int N>
-class Block {
+class Sweeps : ChunkTasks {
  public:
-  Block(const Job& job, const Tile& tile, int64_t step, int pass, const Vec* votes,
-        const Worker& worker)
-      : job_(job),
-        p_(job.p),
-        tile_(tile),
-        step_(step),
-        pass_(pass),
-        votes_(votes),
-        wants_gb_(job.backward && job.slots.logit(pass) < job.slots.count),
-        c_(job.backward || job.plan.by_outputs
-               ? job.coefficients(tile, step, job.slots.coupling(pass))
-               : Matrix<Vec>{worker.logits, p_.J, 1}),
-        gb_(wants_gb_ ? job.coefficients(tile, step, job.slots.logit(pass)) : c_) {}
+  explicit Sweeps(const ChunkTasks& tasks)
+      : ChunkTasks(tasks), has_votes_(plan_.in_place || (job_.backward && p_.saved_votes)) {}
 
-  void agree(Range outputs) const {
-    const bool has_query = p_.has_query(pass_);
-    if (!has_query && !wants_gb_) return;
-    with_votes([&](const auto& votes) FASTCAPS_LAMBDA {
-      if (!wants_gb_) return votes.dot_with(job_.key(tile_, pass_), c_, outputs);
-      const Vec* grad_sums = job_.grad_sums(tile_, pass_);
-      has_query ? votes.dot_with_both(job_.key(tile_, pass_), c_, grad_sums, gb_, outputs)
-                : votes.dot_with(grad_sums, gb_, outputs);
-    });
-  }
-
-  void couple(Range outputs, Vec* partial) const {
-    const Matrix<Vec> c = c_, gb = gb_;
-    if (is_uniform(p_, pass_)) {
-      const Vec share = splat(uniform_coupling(p_));
-      for (int n = 0; n < N; ++n)
-        fill(&c(n, 0), outputs.end, keep(job_.present(tile_, step_ + n), share));
-      return;
+  void run(int pass) {
+    const bool makes_votes = !has_votes_ && (!job_.backward || p_.has_query(pass) || p_.grad_prior);
+    if (makes_votes && plan_.keep_votes && (plan_.column_parts > 1 || plan_.by_outputs)) {
+      make_votes_by_outputs();
     }
-    complete_logits(c);
-    if (p_.over_inputs) return job_.backward ? replay_softmax(c, gb) : running_softmax(c, partial);
-    softmax_over_outputs(c);
-    if (!wants_gb_) return;
-    Vec mean[N];
-    FASTCAPS_UNROLL for (int n = 0; n < N; ++n) mean[n] = Vec{};
-    sum_outputs(mean, [&](int n, int64_t j) FASTCAPS_LAMBDA { return c(n, j) * gb(n, j); });
-    each_pair([&](int n, int64_t j) FASTCAPS_LAMBDA { gb(n, j) = c(n, j) * (gb(n, j) - mean[n]); });
-  }
-
-  void accumulate(Range outputs, Vec* partial) const {
-    with_votes([&](const auto& votes) FASTCAPS_LAMBDA { votes.accumulate(gb_, partial, outputs); });
+    plan_.by_outputs ? sweep_by_outputs(pass) : sweep_by_inputs(pass, makes_votes && !has_votes_);
+    has_votes_ |= makes_votes && plan_.keep_votes;
   }
 
  private:
-  template <class Body>
-  FASTCAPS_INLINE void each_pair(Body body) const {
-    for (int64_t j = 0, J = p_.J; j < J; ++j) {
-      FASTCAPS_UNROLL for (int n = 0; n < N; ++n) body(n, j);
-    }
+  void make_kept_votes(const Tile* tiles, int64_t count, Range steps, Range outputs,
+                       const Worker& worker) const {
+    const int64_t tile_stride = count > 1 ? tiles[1].votes - tiles[0].votes : 0;
+    make_votes(job_, tiles, count, steps, outputs,
+               {tiles->votes + steps.begin * plan_.step_stride, tile_stride, 1}, worker);
   }
 
-  // Adds in runs, because rounding errors pile up in a long sum of nearly equal terms.
-  template <class Term>
-  FASTCAPS_INLINE void sum_outputs(Vec (&totals)[N], Term term) const {
-    for (int64_t first = 0, J = p_.J; first < J; first += 32) {
-      sum_block<N, 1>(
-          0, 0, min<int64_t>(32, J - first),
-          [&](int n, int64_t, int64_t j) FASTCAPS_LAMBDA { return term(n, first + j); },
-          [&](int n, int64_t, Vec sum) FASTCAPS_LAMBDA { totals[n] += sum; });
-    }
-  }
-
-  template <class Use>
-  FASTCAPS_INLINE void with_votes(Use use) const {
-    if (!job_.plan.along) return use(VotesAcross<N>(job_, votes_));
-    with_row_size(p_.routed_size(), [&](auto size) FASTCAPS_LAMBDA {
-      use(VotesAlong<N, decltype(size)>(job_, tile_, step_, votes_, size));
+  void make_votes_by_outputs() {
+    const bool dense = p_.votes == Votes::kDense;
+    const int64_t parts = dense ? plan_.column_parts : plan_.along ? 1 : plan_.output_parts;
+    each_weight_part(parts, [&](Range steps, Range outputs, int64_t, const Worker& worker) {
+      job_.for_blocks(steps, [&](auto block, int64_t step) {
+        for (int64_t t = 0; t < chunk_.size; t += plan_.group) {
+          make_kept_votes(chunk_.tiles + t, min(plan_.group, chunk_.size - t),
+                          {step, step + block.value}, outputs, worker);
+        }
+      });
     });
+    has_votes_ = true;
   }
 
-  // Adds the prior to the agreements, and switches off absent lanes.
-  void complete_logits(Matrix<Vec> b) const {
-    const int64_t J = p_.J;
-    const bool is_full = !p_.mask.data && job_.is_whole(tile_, step_ + N - 1);
-    for (int n = 0; n < N; ++n) {
-      Vec* logits = &b(n, 0);
-      if (!p_.has_query(pass_)) fill(logits, J, Vec{});
-      if (const View& prior = p_.prior; prior.data) {
-        read_columns<Float32>({prior.data, prior.dtype, 0, prior.stride_j, J},
-                              job_.input_rows(tile_, tile_.prior_offset, prior.stride_i, step_ + n),
-                              [=](int64_t j, Vec x) FASTCAPS_LAMBDA { logits[j] += x; });
+  bool has_sum(int pass) const { return !job_.backward || job_.wants_key_gradient(pass); }
+
+  void sweep_by_inputs(int pass, bool makes_votes) const {
+    const int64_t size = plan_.step_stride, partial_size = job_.scratch.partial_size;
+    // Equal votes under equal couplings have equal sums, so only the first is made.
+    const Range all{0, p_.J}, summed{0, plan_.same_votes && is_uniform(p_, pass) ? 1 : p_.J};
+    const int64_t sums = has_sum(pass) ? summed.end * plan_.routed : 0;
+    each_piece([&](const Tile* tiles, int64_t count, int64_t piece, const Worker& worker) {
+      // A task's later pieces share one place, and are added to its first as they are done.
+      const int64_t later = piece % job_.pieces_a_task, place = piece - later + (later > 0);
+      const auto partial = [&](int64_t t) { return tiles[t].partials + place * partial_size; };
+      for (int64_t t = 0; sums && t < count; ++t) {
+        fill(partial(t), p_.over_inputs ? partial_size : sums, Vec{});
+        if (p_.over_inputs) fill(partial(t) + plan_.columns, p_.J, splat(kLowest));
       }
-      if (is_full) continue;
-      const Flags present = job_.present(tile_, step_ + n);
-      for (int64_t j = 0; j < J; ++j) logits[j] = present ? logits[j] : splat(kMinusInfinity);
-    }
-  }
-
-  // A finite floor under the maximum gives couplings of 0, not NaN, where every logit is -inf.
-  void softmax_over_outputs(Matrix<Vec> c) const {
-    Vec peak[N], mass[N];
-    for (int n = 0; n < N; ++n) peak[n] = splat(p_.leaky ? 0.0f : kLowest);
-    each_pair([&](int n, int64_t j) FASTCAPS_LAMBDA { peak[n] = max(peak[n], c(n, j)); });
-    for (int n = 0; n < N; ++n) mass[n] = p_.leaky ? exp_of_negative(-peak[n]) : Vec{};
-    sum_outputs(mass, [&](int n, int64_t j)
-                          FASTCAPS_LAMBDA { return c(n, j) = exp_of_negative(c(n, j) - peak[n]); });
-    for (int n = 0; n < N; ++n) mass[n] = reciprocal_or_zero(mass[n]);
-    each_pair([&](int n, int64_t j) FASTCAPS_LAMBDA { c(n, j) *= mass[n]; });
-  }
-
-  // Over inputs, a piece sums exp(logit - m) under its own running maximum m, and is normalised
-  // when the pieces are merged. Its sums so far are brought to the new m.
-  void running_softmax(Matrix<Vec> c, Vec* partial) const {
-    const int64_t J = p_.J, size = job_.plan.routed;
-    const int width = job_.plan.width();
-    Vec *peaks = partial + job_.plan.columns, *masses = peaks + J;
-    for (int64_t j = 0; j < J; ++j) {
-      Vec peak = peaks[j];
-      FASTCAPS_UNROLL for (int n = 0; n < N; ++n) peak = max(peak, c(n, j));
-      peak = max_lanes(peak, width);
-      const Vec factor = exp_of_negative(peaks[j] - peak);
-      Vec mass = masses[j] * factor;
-      FASTCAPS_UNROLL for (int n = 0; n < N; ++n) mass += c(n, j) = exp_of_negative(c(n, j) - peak);
-      peaks[j] = peak;
-      masses[j] = mass;
-      for (int64_t d = j * size; d < (j + 1) * size; ++d) partial[d] *= factor;
-    }
-  }
-
-  void replay_softmax(Matrix<Vec> c, Matrix<Vec> gb) const {
-    const int64_t J = p_.J;
-    const Vec* norms = tile_.norms + job_.slots.coupling(pass_) * 3 * J;
-    each_pair([&, wants_gb = wants_gb_](int n, int64_t j) FASTCAPS_LAMBDA {
-      c(n, j) = exp_of_negative(c(n, j) - norms[j]) * norms[J + j];
-      if (wants_gb) gb(n, j) = c(n, j) * (gb(n, j) - norms[2 * J + j]);
+      job_.for_blocks(job_.piece(piece), [&](auto steps, int64_t step) {
+        constexpr int N = steps.value;
+        if (makes_votes) {
+          plan_.keep_votes ? make_kept_votes(tiles, count, {step, step + N}, all, worker)
+                           : make_votes(job_, tiles, count, {step, step + N}, all,
+                                        {worker.votes, N * size, 1}, worker);
+        }
+        for (int64_t t = 0; t < count; ++t) {
+          const Vec* votes =
+              plan_.keep_votes ? tiles[t].votes + step * size : worker.votes + t * N * size;
+          const Block<N> block(job_, tiles[t], step, pass, votes, worker);
+          block.agree(all);
+          block.couple(summed, partial(t));
+          if (sums) block.accumulate(summed, partial(t));
+        }
+      });
+      for (int64_t t = 0; sums && t < count; ++t) {
+        Vec *own = partial(t), *first = own - partial_size * (later > 0);
+        for (int64_t k = 0, end = later ? sums : 0; k < end; ++k) first[k] += own[k];
+        const bool is_last = later == job_.pieces_a_task - 1;
+        for (int64_t k = sums; is_last && k < plan_.columns; ++k) first[k] = first[k - sums];
+      }
     });
   }
 
-  const Job& job_;
-  const RouteParams& p_;
-  const Tile& tile_;
-  const int64_t step_;
-  const int pass_;
-  const Vec* const votes_;
-  const bool wants_gb_;
-  const Matrix<Vec> c_, gb_;  // in forward both are c
+  // Each stage is a phase of its own, and only the softmax is split by inputs.
+  void sweep_by_outputs(int pass) const {
+    const auto each_block = [&](const Tile& tile, Range steps, const Worker& worker, auto stage) {
+      job_.for_blocks(steps, [&](auto block, int64_t step) {
+        stage(Block<block.value>(job_, tile, step, pass, tile.votes + step * plan_.step_stride,
+                                 worker));
+      });
+    };
+    const Range steps{0, plan_.steps};
+    each_output_part([&](const Tile& tile, Range outputs, const Worker& worker) {
+      each_block(tile, steps, worker, [=](const auto& block) { block.agree(outputs); });
+    });
+    team_.for_each(chunk_.size * plan_.steps, [&](int64_t task, int worker) {
+      const int64_t step = task % plan_.steps;
+      each_block(chunk_.tiles[task / plan_.steps], {step, step + 1}, job_.scratch.workers[worker],
+                 [&](const auto& block) { block.couple({0, p_.J}, nullptr); });
+    });
+    if (!has_sum(pass)) return;
+    each_output_part([&](const Tile& tile, Range outputs, const Worker& worker) {
+      fill(tile.partials + outputs.begin * plan_.routed, outputs.size() * plan_.routed, Vec{});
+      each_block(tile, steps, worker,
+                 [&](const auto& block) { block.accumulate(outputs, tile.partials); });
+    });
+  }
+
+  bool has_votes_;
 };
 
 }  // namespace fastcaps::cpu::FASTCAPS_ISA

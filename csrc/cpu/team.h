@@ -33,7 +33,8 @@ FASTCAPS_INLINE Range part_of(int64_t count, int64_t parts, int64_t index, int64
 class Team {
  public:
   Team(Context& context, int64_t most_tasks)
-      : context_(&context), size_(static_cast<int>(min<int64_t>(context.threads(), most_tasks))) {}
+      : context_(&context),
+        size_(static_cast<int>(min<int64_t>(min(context.threads(), kMostWorkers), most_tasks))) {}
 
   // One worker, for use inside a task that it is running.
   explicit Team(int worker) : first_(worker) {}
@@ -41,21 +42,39 @@ class Team {
   int size() const { return size_; }
 
   // Calls task(index, worker). A worker takes adjacent tasks, and the same ones each time, so what
-  // one phase leaves in its cache is there for the next.
+  // one phase leaves in its cache is there for the next. Then it helps its neighbour, who may have
+  // been held up.
   template <class Task>
   void for_each(int64_t count, Task task) const {
     const int workers = static_cast<int>(min<int64_t>(size_, count));
+    if (workers == 1) {
+      [[maybe_unused]] const FlushDenormals flush;
+      for (int64_t index = 0; index < count; ++index) task(index, first_);
+      return;
+    }
+    struct alignas(64) Queue {
+      int64_t next, end;
+    } queues[kMostWorkers];
+    for (int worker = 0; worker < workers; ++worker) {
+      const Range part = part_of(count, workers, worker);
+      queues[worker] = {part.begin, part.end};
+    }
     auto work = [&](int worker) {
       [[maybe_unused]] const FlushDenormals flush;
-      const Range mine = part_of(count, workers, worker);
-      for (int64_t index = mine.begin; index < mine.end; ++index) task(index, first_ + worker);
+      for (int turn = 0; turn < 2; ++turn) {
+        Queue* queue = queues + (worker + turn) % workers;
+        for (int64_t index;
+             (index = __atomic_fetch_add(&queue->next, 1, __ATOMIC_RELAXED)) < queue->end;)
+          task(index, worker);
+      }
     };
-    if (workers == 1) return work(0);
     context_->run(
         workers, [](void* w, int worker) { (*static_cast<decltype(work)*>(w))(worker); }, &work);
   }
 
  private:
+  static constexpr int kMostWorkers = 128;
+
   Context* context_ = nullptr;
   int size_ = 1, first_ = 0;
 };

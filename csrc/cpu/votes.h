@@ -116,8 +116,9 @@ inline void make_votes_along(const Job& job, const Tile* tiles, int64_t tile_cou
 inline void make_votes(const Job& job, const Tile* tiles, int64_t tile_count, Range steps,
                        Range outputs, Matrix<Vec> votes, const Worker& worker) {
   if (job.plan.same_votes) outputs = {0, 1};
-  if (!job.plan.along)
+  if (!job.plan.along) {
     return make_votes_across(job, tiles, tile_count, steps, outputs, votes, worker);
+  }
   for (int64_t step = steps.begin; step < steps.end; ++step, votes.data += job.plan.step_stride) {
     make_votes_along(job, tiles, tile_count, step, outputs, votes, worker);
   }

@@ -13,7 +13,7 @@ Size = int | tuple[int, ...]
 
 
 def _quickest_layout(images: Tensor) -> Tensor:
-    """Large 2d and 3d convolutions on a CPU run two to four times as fast with channels last."""
+    """Large 2d and 3d convolutions on a CPU are much faster with channels last."""
     if torch.compiler.is_compiling() or not images.is_cpu or images.dim() < 4:
         return images
     return images.movedim(1, -1).contiguous().movedim(-1, 1) if images.numel() > 8192 else images
@@ -121,10 +121,14 @@ class _ConvCapsules(RoutingLayer):
         votes = conv(_quickest_layout(capsules.reshape(images, conv.in_channels, *space)))
         votes = votes.reshape(*batch, I, self.out_capsules, self.out_dim, *votes.shape[2:])
         first, kept = len(batch), range(len(batch))
-        votes = votes.permute(*kept, *range(first + 3, first + 3 + axes), first, first + 1, first + 2)
+        votes = votes.permute(
+            *kept, *range(first + 3, first + 3 + axes), first, first + 1, first + 2
+        )
         routed = self._route(votes, None, mask, prior, return_couplings)
         v = routed[0] if return_couplings else routed
-        v = v.permute(*kept, first + axes, first + axes + 1, *range(first, first + axes)).contiguous()
+        v = v.permute(
+            *kept, first + axes, first + axes + 1, *range(first, first + axes)
+        ).contiguous()
         return (v, routed[1]) if return_couplings else v
 
 
