@@ -83,7 +83,7 @@ def test_votes_are_not_copied(layout):
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize(
     ("kind", "space"),
-    [(fastcaps.ConvCapsules2d, (9, 11)), (fastcaps.ConvTransposeCapsules3d, (4, 5, 6))],
+    [(fastcaps.ConvCapsules3d, (3, 5, 7)), (fastcaps.ConvTransposeCapsules3d, (4, 5, 6))],
 )
 def test_a_large_batch_convolves_with_channels_last_to_the_same_result(kind, space, shared):
     layer, layouts = kind(3, 4, 5, 6, 3, shared=shared), []

@@ -44,12 +44,15 @@ struct Matrix {
 // c (+)= a b, where a holds scalars, and b and c hold vectors V at strides counted in floats.
 // `rows` is a multiple of kRows. One of a's strides is 1; knowing which frees registers for
 // addresses.
+// The matrices come in parts, because copying a structure would wait for every earlier store.
 template <class V, bool kAdd, bool kAdjacentRows, int kRows, int kColumns>
-__attribute__((noinline)) void multiply_tiles(Matrix<float> c, Matrix<const float> a,
-                                              const float* b, int64_t b_stride, int64_t rows,
-                                              int64_t columns, int64_t depth) {
+__attribute__((noinline)) void multiply_tiles(float* sums, int64_t row_stride,
+                                              int64_t column_stride, const float* scalars,
+                                              int64_t a_stride, const float* b, int64_t b_stride,
+                                              int64_t rows, int64_t columns, int64_t depth) {
   constexpr int kWidth = sizeof(V) / 4;
-  (kAdjacentRows ? a.row_stride : a.column_stride) = 1;
+  Matrix<float> c{sums, row_stride, column_stride};
+  Matrix<const float> a{scalars, kAdjacentRows ? 1 : a_stride, kAdjacentRows ? a_stride : 1};
   for (; rows > 0; rows -= kRows) {
     for (int64_t column = 0; column < columns; column += kColumns) {
       const auto term = [=](int64_t m, int64_t n, int64_t k) FASTCAPS_LAMBDA {
@@ -76,7 +79,9 @@ FASTCAPS_INLINE void multiply_rows(Matrix<float> c, Matrix<const float> a, const
   constexpr int64_t kHighest = sizeof...(kBelow);
   const auto take = [&](int64_t height, int64_t count) FASTCAPS_LAMBDA {
     if (count == 0) return;
-    kTiles[height - 1](c, a, b, b_stride, count, columns, depth);
+    kTiles[height - 1](c.data, c.row_stride, c.column_stride, a.data,
+                       kAdjacentRows ? a.column_stride : a.row_stride, b, b_stride, count, columns,
+                       depth);
     a.data += count * a.row_stride, c.data += count * c.row_stride, rows -= count;
   };
   take(kUsual, rows % kUsual == 0 ? rows : max<int64_t>(0, rows / kUsual - 1) * kUsual);

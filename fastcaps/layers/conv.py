@@ -13,10 +13,11 @@ Size = int | tuple[int, ...]
 
 
 def _quickest_layout(images: Tensor) -> Tensor:
-    """Large 2d and 3d convolutions on a CPU are much faster with channels last."""
-    if torch.compiler.is_compiling() or not images.is_cpu or images.dim() < 4:
+    """On a CPU, 2d and all but small 3d convolutions are much faster with channels last."""
+    if torch.compiler.is_compiling() or not images.is_cpu:
         return images
-    return images.movedim(1, -1).contiguous().movedim(-1, 1) if images.numel() > 8192 else images
+    gains = images.dim() == 4 or (images.dim() == 5 and images.numel() > 8192)
+    return images.movedim(1, -1).contiguous().movedim(-1, 1) if gains else images
 
 
 class _ConvCapsules(RoutingLayer):
