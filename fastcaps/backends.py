@@ -45,6 +45,12 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Run, not traced: PyTorch 2.10's tracer answers True under plain `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 @functools.cache
 def _warn_once(problem: str) -> None:
     warnings.warn(f"fastcaps is using its slower PyTorch reference: {problem}.", stacklevel=2)
@@ -103,7 +109,7 @@ def why_reference(x: Tensor, return_couplings: bool = False) -> str:
         return 'use_backend("reference") is in force'
     if return_couplings:
         return "only the reference forms the couplings that return_couplings asks for"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if _is_exporting() or torch.jit.is_tracing():
         return "exported and traced models hold standard operators only"
     if _library.under_transform():
         return "the kernels have no rules for forward-mode AD or torch.func"
