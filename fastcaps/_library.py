@@ -94,10 +94,11 @@ def _sum_of_outer_products(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     if pairs[0][0].shape[0] > _LONGEST_SUM:
         parts = [zip(a.split(_LONGEST_SUM), b.split(_LONGEST_SUM), strict=True) for a, b in pairs]
         pairs = list(itertools.chain(*parts))
-    left, right = pairs[0]
-    total = torch.bmm(left.permute(1, 2, 0), right.transpose(0, 1))
-    for left, right in pairs[1:]:
-        total.baddbmm_(left.permute(1, 2, 0), right.transpose(0, 1))
+    # baddbmm would carry one long sum through all the parts.
+    products = (torch.bmm(left.permute(1, 2, 0), right.transpose(0, 1)) for left, right in pairs)
+    total = next(products)
+    for product in products:
+        total += product
     return total
 
 
