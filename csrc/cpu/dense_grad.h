@@ -65,10 +65,12 @@ class DenseGradients {
     const View &u = p_.u, &mask = p_.mask;
     const int64_t K = p_.K,
                   together = !mask.data && u.stride_i == K * u.stride_d ? inputs.size() : 1;
+    const int64_t row = job_.scratch.input_row;
+    if (!job_.plan.along && samples_ % 2) fill(worker_.u + samples_ * row, row, Vec{});
     for (int64_t sample = 0; sample < samples_; ++sample) {
       const Tile& tile = chunk_.tiles[job_.plan.along ? sample : sample / kLanes];
       const int64_t lane = job_.plan.along ? 0 : sample % kLanes;
-      auto* to = reinterpret_cast<float*>(worker_.u + sample * job_.scratch.input_row);
+      auto* to = reinterpret_cast<float*>(worker_.u + sample * row);
       for (int64_t i = inputs.begin; i < inputs.end; i += together, to += K) {
         if (mask.data &&
             !static_cast<const uint8_t*>(mask.data)[tile.mask_offset[lane] + i * mask.stride_i]) {
@@ -95,8 +97,9 @@ class DenseGradients {
         const Matrix<Vec> sums{grad_u + n * step_size_, tiles_, 1};
         const Matrix<const float> weights{job_.weight + job_.weight_at(step + n, columns.begin), 1,
                                           K};
-        starts_sum ? multiply(sums, weights, grad, K, tiles_, columns.size())
-                   : multiply<true>(sums, weights, grad, K, tiles_, columns.size());
+        const int64_t lead = max(kAhead, p_.J * p_.D * K);  // to these columns of the next input
+        starts_sum ? multiply(sums, weights, grad, K, tiles_, columns.size(), lead)
+                   : multiply<true>(sums, weights, grad, K, tiles_, columns.size(), lead);
       }
       add_to_weights(step + n, columns, {reinterpret_cast<const float*>(grad), tiles_ * kLanes, 1},
                      n);
@@ -113,9 +116,10 @@ class DenseGradients {
     }
     for (int lane = 0, inputs = job_.inputs_in(step); lane < inputs; ++lane, grad += row_stride) {
       const int64_t input = step * kLanes + lane;
-      for (int64_t t = 0; p_.grad_u.data && t < tiles_; ++t) {
-        add_times_matrix(grad + t * tile_stride, job_.weight + job_.weight_at(input, numbers.begin),
-                         numbers.size(), p_.K, grad_u + (t * kLanes + lane) * row_);
+      if (p_.grad_u.data) {
+        add_each_times_matrix(grad, tile_stride, tiles_,
+                              job_.weight + job_.weight_at(input, numbers.begin), numbers.size(),
+                              p_.K, grad_u + lane * row_, kLanes * row_);
       }
       add_to_weights(input, numbers, {grad, 1, tile_stride}, first_read + lane);
     }

@@ -103,8 +103,8 @@ class Outputs {
   }
   void write(const Span& all, const Rows& samples, int64_t size, const Vec* from) const {
     if (!job_.plan.along) return unpack(all, samples, ~Flags{}, from);
-    close_up<Vec>(reinterpret_cast<const float*>(from), ceil_div(size, kLanes) * kLanes, count_,
-                  size, static_cast<float*>(all.data) + all.first + samples.offset[0]);
+    close_up(reinterpret_cast<const float*>(from), ceil_div(size, kLanes) * kLanes, count_, size,
+             static_cast<float*>(all.data) + all.first + samples.offset[0]);
   }
 
   // Each lane's row of a slot, among the chunk's factors.
@@ -158,8 +158,9 @@ class Outputs {
       } else if (transposed) {
         fill(y, routed, Vec{});
         add_times_matrix(reinterpret_cast<const float*>(x), weight, D, K, y);
+        y[routed - 1] = keep(first_lanes(K - (routed - 1) * kLanes), y[routed - 1]);
       } else {
-        matrix_times(weight, D, K, x, y);
+        matrix_times_each(weight, D, K, x, 1, y, 0, shares_columns(1, K));
       }
     }
   }

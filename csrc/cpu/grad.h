@@ -106,7 +106,7 @@ inline void write_inputs_along(const Job& job, const Tile& tile, int64_t step, R
       view.stride_i == numbers.size() && numbers.begin == 0 && is_even(view, job.p.K, numbers)) {
     float* to =
         static_cast<float*>(view.data) + tile.grad_u_offset[0] + step * kLanes * view.stride_i;
-    return close_up<Vec>(rows, row_stride, job.inputs_in(step), numbers.size(), to);
+    return close_up(rows, row_stride, job.inputs_in(step), numbers.size(), to);
   }
   const Flags present = job.present(tile, step);
   for (int lane = 0, inputs = job.inputs_in(step); lane < inputs; ++lane) {

@@ -18,46 +18,60 @@ inline int64_t rows_made_apart(int64_t columns) {
   return 24 * max<int64_t>(1, 96 / (kLanes * ceil_div(columns, kLanes)));
 }
 
-template <class V>
-void outer_products_in(Total total, Matrix<const float> left, Matrix<const float> right,
-                       int64_t depth, float* spare) {
-  constexpr int kWidth = sizeof(V) / 4;
-  auto [to, count, size, is_first] = total;
-  const int64_t whole = size / kWidth, padded = ceil_div(size, kWidth) * kWidth,
-                stride = right.row_stride;
-  if (padded == size && !is_first) {
-    return multiply<V, true>({to, size, kWidth}, left, right.data, stride, count, whole, depth);
-  }
-  if (is_first) {
-    // Setting a number twice does no harm: a long row's last vector overlaps the one before it, and
-    // a short row runs into the next.
-    const int64_t rows = whole ? count : max<int64_t>(0, count - (kWidth - 1) / size);
-    multiply<V, false>({to, size, kWidth}, left, right.data, stride, rows, max<int64_t>(whole, 1),
-                       depth);
-    if (whole && padded > size) {
-      multiply<V, false>({to + size - kWidth, size, kWidth}, left, right.data + size - kWidth,
-                         stride, rows, 1, depth);
-    }
-    count -= rows, to += rows * size, left.data += rows * left.row_stride;
-  }
-  while (count > 0) {
-    const int64_t rows = min(rows_made_apart(size), count);
-    float* closed = spare + rows * padded;
-    multiply<V, false>({spare, padded, kWidth}, left, right.data, stride, rows, padded / kWidth,
-                       depth);
-    close_up<V>(spare, padded, rows, size, is_first ? to : closed);
-    for (int64_t k = 0; !is_first && k < rows * size; ++k) to[k] += closed[k];
-    count -= rows, to += rows * size, left.data += rows * left.row_stride;
-  }
+// Takes the rows that can share vectors, and says how many they were.
+inline int64_t outer_products_of_short_rows(Total total, Matrix<const float> left,
+                                            Matrix<const float> right, int64_t depth) {
+  const bool by_rows = left.row_stride == 1;
+  int64_t done = 0;
+  with_short_row(total.columns, [&](auto length) FASTCAPS_LAMBDA {
+    constexpr int K = length, kOverrun = (kLanes - 1) / K - 1;
+    const int64_t groups = by_rows ? total.rows / kLanes : (total.rows - kOverrun) / kPairedRows;
+    (by_rows ? outer_by_rows<K> : outer_by_pairs<K>)(total.data, total.is_first, groups, left.data,
+                                                     by_rows ? left.column_stride : left.row_stride,
+                                                     right.data, right.row_stride, depth);
+    done = max<int64_t>(0, groups) * (by_rows ? kLanes : kPairedRows);
+  });
+  return done;
 }
 
-// total (+)= left right. The rows of `right` are read up to a whole vector, whatever lies there.
+// total (+)= left right. The rows of `right` are read up to a whole vector, whatever lies there. If
+// left's columns are adjacent, both factors have zeros up to an even depth.
 inline void outer_products(Total total, Matrix<const float> left, Matrix<const float> right,
-                           int64_t depth, Vec* spare) {
-  using Narrow = float __attribute__((vector_size(kLanes == 16 ? 32 : 4 * kLanes)));
-  (total.columns <= 8
-       ? outer_products_in<Narrow>
-       : outer_products_in<Vec>)(total, left, right, depth, reinterpret_cast<float*>(spare));
+                           int64_t depth, Vec* spare_vectors) {
+  const int64_t size = total.columns, whole = size / kLanes,
+                padded = ceil_div(size, kLanes) * kLanes;
+  const auto skip = [&](int64_t rows) {
+    total.rows -= rows, total.data += rows * size, left.data += rows * left.row_stride;
+  };
+  const auto product = [&](auto add, float* to, int64_t stride, int64_t first, int64_t rows,
+                           int64_t vectors) FASTCAPS_LAMBDA {
+    multiply<add.value>({to + first, stride, kLanes}, left, right.data + first, right.row_stride,
+                        rows, vectors, depth,
+                        {total.data + max(kAhead, 12 * size), 1.0f * kLanes / depth});
+  };
+  if (size <= kShortRow) skip(outer_products_of_short_rows(total, left, right, depth));
+  if (total.rows == 0) return;
+  if (padded == size && !total.is_first) {
+    return product(std::true_type(), total.data, size, 0, total.rows, whole);
+  }
+  if (total.is_first) {
+    // Setting a number twice does no harm: a long row's last vector overlaps the one before it, and
+    // a short row runs into the next.
+    const int64_t rows = whole ? total.rows : max<int64_t>(0, total.rows - (kLanes - 1) / size);
+    product(std::false_type(), total.data, size, 0, rows, max<int64_t>(whole, 1));
+    if (whole && padded > size)
+      product(std::false_type(), total.data, size, size - kLanes, rows, 1);
+    skip(rows);
+  }
+  auto* spare = reinterpret_cast<float*>(spare_vectors);
+  while (total.rows > 0) {
+    const int64_t rows = min(rows_made_apart(size), total.rows);
+    float *to = total.data, *closed = spare + rows * padded;
+    product(std::false_type(), spare, padded, 0, rows, padded / kLanes);
+    close_up(spare, padded, rows, size, total.is_first ? to : closed);
+    for (int64_t k = 0; !total.is_first && k < rows * size; ++k) to[k] += closed[k];
+    skip(rows);
+  }
 }
 
 }  // namespace fastcaps::cpu::FASTCAPS_ISA

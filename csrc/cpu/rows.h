@@ -2,7 +2,7 @@
 // length.
 #pragma once
 
-#include "cpu/products.h"
+#include "cpu/short_rows.h"
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
@@ -22,45 +22,6 @@ FASTCAPS_INLINE void with_row_size(int64_t numbers, Body body) {
   const int64_t whole = (numbers - 1) / kLanes;
   if (numbers % kLanes == 0) return body(RowSize<false>{numbers, whole, {}});
   body(RowSize<true>{numbers, whole, first_lanes(numbers % kLanes)});
-}
-
-// The even or the odd runs of kRun lanes of two vectors, within each stretch of kStretch lanes.
-template <int kRun, int kStretch, int kOdd>
-struct Alternate {
-  static constexpr int at(int lane) {
-    const int place = (lane % kStretch / kRun * 2 + kOdd) * kRun + lane % kRun;
-    return place / kStretch * kLanes + lane / kStretch * kStretch + place % kStretch;
-  }
-};
-
-template <int kRun, int kStretch, class Combine>
-FASTCAPS_INLINE Vec fold(Vec a, Vec b, Combine combine) {
-  return combine(shuffle<Alternate<kRun, kStretch, 0>>(a, b),
-                 shuffle<Alternate<kRun, kStretch, 1>>(a, b));
-}
-
-// Shuffles within quads are the cheap ones, so four vectors are first folded into one.
-template <class Combine>
-FASTCAPS_INLINE Vec fold_four(const Vec* x, Combine combine) {
-  return fold<1, 4>(fold<1, 4>(x[0], x[1], combine), fold<1, 4>(x[2], x[3], combine), combine);
-}
-
-template <int kCount, class Combine>
-FASTCAPS_INLINE Vec fold_quads(const Vec* x, Combine combine) {
-  if constexpr (kCount == 1) {
-    return *x;
-  } else {
-    return fold<4, kLanes>(fold_quads<kCount / 2>(x, combine),
-                           fold_quads<kCount / 2>(x + kCount / 2, combine), combine);
-  }
-}
-
-// Lane l of the result combines all lanes of x[l].
-template <class Combine>
-FASTCAPS_INLINE Vec combine_each(const Vec* x, Combine combine) {
-  Vec quads[kLanes / 4];
-  FASTCAPS_UNROLL for (int q = 0; q < kLanes / 4; ++q) quads[q] = fold_four(x + 4 * q, combine);
-  return fold_quads<kLanes / 4>(quads, combine);
 }
 
 // Lane l of dots[m] is row(l) . x[m], where x is padded with zeros.
@@ -103,6 +64,59 @@ inline void matrix_times(const float* matrix, int64_t rows, int64_t columns, con
   });
 }
 
+// Whether `count` vectors x are enough to pay for transposing a matrix of this width.
+inline bool shares_columns(int64_t count, int64_t columns) {
+  return columns <= kShortRow || 3 * count > __builtin_ctz(kLanes) * ceil_div(columns, kLanes);
+}
+
+// y(t) (+)= the sum over k of columns[k] x(t, k)
+template <int kColumns>
+FASTCAPS_INLINE void combine_columns(const Vec* columns, bool is_first, const float* x,
+                                     int64_t x_stride, int64_t count, Vec* y, int64_t y_stride) {
+  for (; count > 0; --count, x += x_stride, y += y_stride) {
+    Vec halves[2] = {is_first ? Vec{} : *y, Vec{}};
+    FASTCAPS_UNROLL for (int k = 0; k < kColumns; ++k) halves[k % 2] += columns[k] * x[k];
+    *y = halves[0] + halves[1];
+  }
+}
+
+// The same for `count` vectors x that lie end to end. Each result is a row of y.
+inline void matrix_times_each(const float* matrix, int64_t rows, int64_t columns, const Vec* x,
+                              int64_t count, Vec* y, int64_t y_stride, bool transposes) {
+  const int64_t size = ceil_div(columns, kLanes);
+  const auto* numbers = reinterpret_cast<const float*>(x);
+  const auto each_group = [&](auto body) FASTCAPS_LAMBDA {
+    for (; rows >= kLanes; rows -= kLanes, matrix += kLanes * columns, ++y) body();
+  };
+  if (transposes && columns <= kShortRow) {
+    with_short_row(columns, [&](auto length) FASTCAPS_LAMBDA {
+      constexpr int K = length;
+      each_group([&]() FASTCAPS_LAMBDA {
+        prefetch_ahead<K * kLanes>(matrix);
+        with_columns<K>(matrix, [&](const Vec* all) FASTCAPS_LAMBDA {
+          combine_columns<K>(all, true, numbers, kLanes, count, y, y_stride);
+        });
+      });
+    });
+  } else if (transposes) {
+    each_group([&]() FASTCAPS_LAMBDA {
+      for (int64_t k = 0; k < columns; k += kLanes) {
+        const Flags in_row = first_lanes(columns - k);
+        prefetch_ahead<kLanes * kLanes>(matrix + kLanes * (columns + k));
+        Vec square[kLanes];
+        FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
+          square[l] = load_where(in_row, matrix + l * columns + k);
+        }
+        transpose(square);
+        combine_columns<kLanes>(square, k == 0, numbers + k, size * kLanes, count, y, y_stride);
+      }
+    });
+  }
+  for (int64_t t = 0; rows > 0 && t < count; ++t) {
+    matrix_times(matrix, rows, columns, x + t * size, y + t * y_stride);
+  }
+}
+
 // Rows take turns among kSums sums, because one sum would wait for itself.
 template <int kSums, class Size>
 FASTCAPS_INLINE void add_rows(const float* matrix, int64_t rows, Size size, const float* x,
@@ -128,22 +142,44 @@ FASTCAPS_INLINE void add_rows(const float* matrix, int64_t rows, Size size, cons
   }
 }
 
-// y += x matrix
+// y += x matrix. The lanes beyond the last column get anything.
 inline void add_times_matrix(const float* x, const float* matrix, int64_t rows, int64_t columns,
                              Vec* y) {
+  if (const int64_t done = rows / kLanes * kLanes; done && columns <= kShortRow) {
+    with_short_row(columns, [=](auto K) FASTCAPS_LAMBDA {
+      add_times_short_rows<K.value>(x, matrix, done / kLanes, y);
+    });
+    x += done, matrix += done * columns, rows -= done;
+    if (rows == 0) return;
+  }
   with_row_size(columns, [=](auto size) FASTCAPS_LAMBDA { add_rows<4>(matrix, rows, size, x, y); });
 }
 
-// Copies rows that are padded to whole vectors V so that they lie end to end. Each overwrites the
+// The same for each row of x and of y.
+inline void add_each_times_matrix(const float* x, int64_t x_stride, int64_t count,
+                                  const float* matrix, int64_t rows, int64_t columns, Vec* y,
+                                  int64_t y_stride) {
+  if (count > 2 && columns > kShortRow && rows > 1) {
+    // Whole vectors run into the next row, which the last one lacks.
+    const int64_t done = rows - (columns % kLanes != 0);
+    multiply<true>({reinterpret_cast<float*>(y), y_stride * kLanes, kLanes}, {x, x_stride, 1},
+                   matrix, columns, count, ceil_div(columns, kLanes), done,
+                   {matrix + max(kAhead, rows * columns), 1.0f * kLanes / count});
+    x += done, matrix += done * columns, rows -= done;
+  }
+  for (int64_t t = 0; rows > 0 && t < count; ++t) {
+    add_times_matrix(x + t * x_stride, matrix, rows, columns, y + t * y_stride);
+  }
+}
+
+// Copies rows that are padded to whole vectors so that they lie end to end. Each overwrites the
 // padding of the one before.
-template <class V>
 FASTCAPS_INLINE void close_up(const float* from, int64_t row_stride, int64_t rows, int64_t size,
                               float* to) {
-  constexpr int kWidth = sizeof(V) / 4;
-  const int64_t padded = ceil_div(size, kWidth) * kWidth;
+  const int64_t padded = ceil_div(size, kLanes) * kLanes;
   const float* const end = to + rows * size;
   for (; end - to >= padded; to += size, from += row_stride) {
-    for (int64_t k = 0; k < size; k += kWidth) store(to + k, load<V>(from + k));
+    for (int64_t k = 0; k < size; k += kLanes) store(to + k, load<Vec>(from + k));
   }
   for (; to < end; to += size, from += row_stride) std::memcpy(to, from, size * sizeof(float));
 }

@@ -1,7 +1,7 @@
 // Between tensors, in any dtype and strides, and arrays of vectors whose lanes are separate rows.
 #pragma once
 
-#include "cpu/vec.h"
+#include "cpu/transpose.h"
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
@@ -153,6 +153,9 @@ FASTCAPS_INLINE Span float_span(const float* data, int64_t first, int64_t count)
   return {const_cast<float*>(data), DType::kFloat32, first, 1, count};
 }
 
+// Sixteen rows can fall into one cache set and evict each other, so each line is moved in one go.
+constexpr bool kMovesLines = kLanes == 16;
+
 // Calls take(k, vector) for each number k of the span, with the rows in its lanes.
 template <class Format, class Take>
 FASTCAPS_INLINE void read_columns(const Span& span, const Rows& rows, Take take) {
@@ -161,15 +164,27 @@ FASTCAPS_INLINE void read_columns(const Span& span, const Rows& rows, Take take)
   const Rows at = rows;
   int64_t k = 0;
   if (stride == 1) {
-    for (; k + 4 <= count; k += 4) {
+    for (; kMovesLines && k + kLanes <= count; k += kLanes) {
+      Bits square[kLanes];
+      FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
+        square[l] = load_words(data + k + at.offset[l]);
+      }
+      transpose(square);
+      FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) take(k + l, Format::decode(square[l]));
+    }
+    const auto read_quads = [&](int64_t first, int64_t skipped) FASTCAPS_LAMBDA {
       Bits block[4];
       FASTCAPS_UNROLL for (int r = 0; r < 4; ++r) {
         block[r] = join_quads(
-            [&](int q) FASTCAPS_LAMBDA { return load_quad(data + k + at.offset[4 * q + r]); });
+            [&](int q) FASTCAPS_LAMBDA { return load_quad(data + first + at.offset[4 * q + r]); });
       }
       transpose_quads(block);
-      FASTCAPS_UNROLL for (int r = 0; r < 4; ++r) take(k + r, Format::decode(block[r]));
-    }
+      FASTCAPS_UNROLL for (int r = 0; r < 4; ++r) {
+        if (r >= skipped) take(first + r, Format::decode(block[r]));
+      }
+    };
+    for (; k + 4 <= count; k += 4) read_quads(k, 0);
+    if (k > 0 && k < count) return read_quads(count - 4, k + 4 - count);
   }
   if (k < count && at.adjacent()) {
     for (; k < count; ++k) take(k, Format::decode(load_words(data + at.offset[0] + k * stride)));
@@ -201,7 +216,16 @@ FASTCAPS_INLINE void write_columns(const Span& span, const Rows& rows, Flags pre
   };
   int64_t k = 0;
   const auto write_quads = [&](uint32_t owners) FASTCAPS_LAMBDA {
-    for (; k + 4 <= count; k += 4) {
+    for (; kMovesLines && k + kLanes <= count; k += kLanes) {
+      Bits square[kLanes];
+      FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) square[l] = column(k + l);
+      transpose(square);
+      FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {
+        if (owners >> l & 1) store_words(data + k + at.offset[l], square[l]);
+      }
+    }
+    for (; count >= 4 && k < count; k += 4) {
+      k = min(k, count - 4);
       Bits block[4] = {column(k), column(k + 1), column(k + 2), column(k + 3)};
       transpose_quads(block);
       FASTCAPS_UNROLL for (int l = 0; l < kLanes; ++l) {

@@ -102,6 +102,14 @@ FASTCAPS_INLINE void fill(Vec* to, int64_t count, Vec value) {
   for (int64_t k = 0; k < count; ++k) to[k] = value;
 }
 
+// The processor's own prefetching falls behind a stream that is read between other work.
+constexpr int64_t kAhead = 512;  // floats
+
+template <int kCount>
+FASTCAPS_INLINE void prefetch_ahead(const float* at) {
+  FASTCAPS_UNROLL for (int k = 0; k < kCount; k += 16) __builtin_prefetch(at + kAhead + k);
+}
+
 // Lane l of the result is lane Pattern::at(l) of a and b laid end to end.
 template <class Pattern, class V, int... kLane>
 FASTCAPS_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {

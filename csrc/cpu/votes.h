@@ -6,7 +6,7 @@
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
-constexpr int kLargestGroup = 64 / kLanes;
+constexpr int kLargestGroup = 16;
 
 // Whether these numbers of an input are evenly spaced, in a tensor [..., I, outputs, size].
 FASTCAPS_INLINE bool is_even(const View& view, int64_t size, Range numbers) {
@@ -80,35 +80,48 @@ inline void make_votes_across(const Job& job, const Tile* tiles, int64_t tile_co
   }
 }
 
-// Only dense weights can make part of the outputs. A part is moved up to a whole vector.
+// A part of the outputs is moved up to a whole vector.
 inline void make_votes_along(const Job& job, const Tile* tiles, int64_t tile_count, int64_t step,
                              Range outputs, Matrix<Vec> votes, const Worker& worker) {
   const RouteParams& p = job.p;
-  const int64_t K = p.K, size = p.routed_size(), row_stride = job.plan.step_stride / kLanes;
-  const int64_t first = ceil_div(outputs.begin * size, kLanes);
-  const int64_t end = outputs.end == p.J ? row_stride : ceil_div(outputs.end * size, kLanes);
-  const int64_t numbers = min(end * kLanes, p.J * size) - first * kLanes;
+  const int64_t K = p.K, size = ceil_div(K, kLanes), row_stride = job.plan.step_stride / kLanes;
+  const int64_t first = ceil_div(outputs.begin * p.D, kLanes);
+  const int64_t end = outputs.end == p.J ? row_stride : ceil_div(outputs.end * p.D, kLanes);
+  const int64_t numbers = max<int64_t>(0, min(end * kLanes, p.J * p.D) - first * kLanes);
+  const bool transposes = shares_columns(job.plan.group, K);
   Flags present[kLargestGroup];
   for (int64_t t = 0; t < tile_count; ++t) present[t] = job.present(tiles[t], step);
   for (int lane = 0; lane < kLanes; ++lane) {
     const int64_t input = step * kLanes + lane;
+    int64_t made = 0;
     for (int64_t t = 0; t < tile_count; ++t) {
-      Vec* row = &votes(t, lane * row_stride);
-      const int64_t offset = tiles[t].u_offset[0] + input * p.u.stride_i;
-      const int64_t made = present[t][lane] ? max<int64_t>(0, ceil_div(numbers, kLanes)) : 0;
-      if (p.saved_votes) fill(row + first + made, end - first - made, Vec{});
-      if (!made) continue;
-      if (p.votes == Votes::kDense) {
-        read_row({p.u.data, p.u.dtype, offset, p.u.stride_d, K}, worker.u);
-        matrix_times(job.weight + job.weight_at(input, first * kLanes), numbers, K, worker.u,
-                     row + first);
-        continue;
-      }
-      each_span(p.u, K, {0, outputs.end * size}, [&](Span span, int64_t at) {
-        span.first += offset;
-        read_row(span, reinterpret_cast<float*>(row) + at);
-      });
+      const Span u{p.u.data, p.u.dtype, tiles[t].u_offset[0] + input * p.u.stride_i, p.u.stride_d,
+                   K};
+      present[t][lane] ? read_row(u, worker.u + t * size) : fill(worker.u + t * size, size, Vec{});
+      if (present[t][lane]) made = ceil_div(numbers, kLanes);
     }
+    Vec* rows = &votes(0, lane * row_stride + first);
+    if (made) {
+      matrix_times_each(job.weight + job.weight_at(input, first * kLanes), numbers, K, worker.u,
+                        tile_count, rows, votes.row_stride, transposes);
+    }
+    for (int64_t t = 0; p.saved_votes && t < tile_count; ++t) {
+      fill(rows + t * votes.row_stride + made, end - first - made, Vec{});
+    }
+  }
+}
+
+// Given votes, or u, as rows of floats.
+inline void copy_votes_along(const Job& job, const Tile& tile, int64_t step, int64_t outputs,
+                             Vec* votes) {
+  const View& u = job.p.u;
+  const Flags present = job.present(tile, step);
+  for (int lane = 0; lane < kLanes; ++lane, votes += job.plan.step_stride / kLanes) {
+    if (!present[lane]) continue;
+    each_span(u, job.p.K, {0, outputs * job.p.K}, [&](Span span, int64_t at) {
+      span.first += tile.u_offset[0] + (step * kLanes + lane) * u.stride_i;
+      read_row(span, reinterpret_cast<float*>(votes) + at);
+    });
   }
 }
 
@@ -120,7 +133,11 @@ inline void make_votes(const Job& job, const Tile* tiles, int64_t tile_count, Ra
     return make_votes_across(job, tiles, tile_count, steps, outputs, votes, worker);
   }
   for (int64_t step = steps.begin; step < steps.end; ++step, votes.data += job.plan.step_stride) {
-    make_votes_along(job, tiles, tile_count, step, outputs, votes, worker);
+    const bool dense = job.p.votes == Votes::kDense;
+    if (dense) make_votes_along(job, tiles, tile_count, step, outputs, votes, worker);
+    for (int64_t t = 0; !dense && t < tile_count; ++t) {
+      copy_votes_along(job, tiles[t], step, outputs.end, &votes(t, 0));
+    }
   }
 }
 
