@@ -95,9 +95,9 @@ def gpu_verdict(device: torch.device, dtype: torch.dtype) -> str:
 def _kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str:
     if dtype not in selfcheck.TOLERANCES:
         return f"there are no kernels for {dtype}"
-    if device.type not in ("cpu", "cuda"):
-        return f"there are no kernels for {device.type} tensors"
-    problem = gpu_verdict(device, dtype) if device.type == _CHECKED_DEVICE else _native.problem
+    if (kind := device.type) not in ("cpu", "cuda"):
+        return f"there are no kernels for {kind} tensors"
+    problem = gpu_verdict(device, dtype) if kind == _CHECKED_DEVICE else _native.problem
     if problem and _backend == "auto":
         _warn_once(problem)
     return problem

@@ -107,8 +107,7 @@ class DenseGradients {
   }
 
   void add_along(int64_t step, Range columns, int64_t first_read, Vec* grad_u) const {
-    const int64_t row_stride = job_.scratch.column_block * kLanes,
-                  tile_stride = kLanes * row_stride;
+    const int64_t row_stride = job_.scratch.grad_row * kLanes, tile_stride = kLanes * row_stride;
     const Range numbers{job_.number_at(columns.begin), job_.number_at(columns.end)};
     auto* grad = reinterpret_cast<float*>(worker_.grad);
     for (int64_t t = 0; t < tiles_; ++t) {

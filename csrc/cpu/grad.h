@@ -16,7 +16,10 @@ FASTCAPS_INLINE void mix_planes(Matrix<const Vec> coefficients, Matrix<const Vec
                                 int64_t count, Matrix<Vec> grad) {
   Vec c[N][kTerms + 1];
   FASTCAPS_UNROLL for (int n = 0; n < N; ++n) {
-    FASTCAPS_UNROLL for (int slot = 0; slot < kTerms; ++slot) c[n][slot] = coefficients(n, slot);
+    FASTCAPS_UNROLL for (int slot = 0; slot < kTerms; ++slot) {
+      c[n][slot] = coefficients(n, slot);
+      __builtin_prefetch(&coefficients(n + kBlockSteps, slot), 0, 2);
+    }
   }
   for (int64_t d = 0; d < count; ++d) {
     Vec sums[N] = {};
@@ -31,71 +34,86 @@ FASTCAPS_INLINE void mix_planes(Matrix<const Vec> coefficients, Matrix<const Vec
   }
 }
 
-// grad(n, column - columns.begin) for N steps of a tile, from the slots that start at `slot`.
-template <int N, int kTerms, Start kStart>
-void mix_slots(const Job& job, const Tile& tile, int64_t step, int slot, Range columns,
-               Matrix<Vec> grad) {
-  constexpr int kTogether = N == 1 ? 1 : 2;
-  const int64_t J = job.p.J, D = job.plan.routed, plane = job.plan.columns;
-  const Matrix<Vec> all = job.coefficients(tile, step, slot);
-  const Vec* coefficients = all.data + columns.begin / D;
-  const Vec* planes = tile.planes + slot * plane + columns.begin;
-  for (int64_t left = columns.size(), count = D - columns.begin % D; left > 0; count = D) {
-    count = min(count, left);
-    _Pragma("GCC unroll 1") for (int n = 0; n < N; n += kTogether) {
-      mix_planes<kTogether, kTerms, kStart>({coefficients + n * all.row_stride, all.row_stride, J},
-                                            {planes, plane, 1}, count,
-                                            {&grad(n, 0), grad.row_stride, grad.column_stride});
+// The same for the rows of a step along, `row_stride` floats apart. The planes stay in registers.
+template <int kTerms, Start kStart>
+FASTCAPS_INLINE void mix_planes_along(Matrix<const float> coefficients, Matrix<const Vec> planes,
+                                      int64_t count, int rows, float* grad, int64_t row_stride) {
+  for (int64_t d = 0; d < count; ++d) {
+    const Vec start = kStart == Start::kPlane ? planes(-1, d) : Vec{};
+    Vec x[kTerms + 1];
+    FASTCAPS_UNROLL for (int slot = 0; slot < kTerms; ++slot) x[slot] = planes(slot, d);
+    float* to = grad + d * kLanes;
+    _Pragma("GCC unroll 4") for (int row = 0; row < rows; ++row, to += row_stride) {
+      Vec sum = kStart == Start::kEarlier ? load<Vec>(to) : start;
+      FASTCAPS_UNROLL for (int slot = 0; slot < kTerms; ++slot) {
+        sum += coefficients(row, slot) * x[slot];
+      }
+      store(to, sum);
     }
-    ++coefficients, planes += count, grad.data += count * grad.column_stride, left -= count;
   }
 }
 
-// There are 1, 2 or an odd number of terms, and an odd number if the first is uniform.
+// Calls mix(terms, start, first slot) with constants, until all slots are mixed. There are 1, 2 or
+// an odd number of them, and an odd number if the first is uniform.
+template <class Mix>
+FASTCAPS_INLINE void mix_slots(const Job& job, Mix mix) {
+  const int terms = job.slots.terms, first = job.slots.first_stored;
+  const auto from = [&](auto count) FASTCAPS_LAMBDA {
+    if constexpr (count % 2 == 1) {
+      if (first) return mix(Constant<count - 1>(), Constant<Start::kPlane>(), 1);
+    }
+    mix(count, Constant<Start::kZero>(), 0);
+  };
+  terms == 1   ? from(Constant<1>())
+  : terms == 2 ? from(Constant<2>())
+  : terms == 3 ? from(Constant<3>())
+               : from(Constant<5>());
+  for (int slot = 5; slot < terms; slot += 2) mix(Constant<2>(), Constant<Start::kEarlier>(), slot);
+}
+
+// Calls body(output, columns before, count) for the part of each output that lies in `columns`.
+template <class Body>
+FASTCAPS_INLINE void each_capsule(Range columns, int64_t size, Body body) {
+  for (int64_t j = columns.begin / size, at = columns.begin; at < columns.end; at = ++j * size) {
+    body(j, at, min(columns.end, (j + 1) * size) - at);
+  }
+}
+
+// grad(n, column - columns.begin) for N steps of a tile.
 template <int N>
 void vote_gradient_across(const Job& job, const Tile& tile, int64_t step, Range columns,
                           Matrix<Vec> grad) {
-  const int terms = job.slots.terms, first = job.slots.first_stored;
-  const auto after_uniform = terms == 1   ? mix_slots<N, 0, Start::kPlane>
-                             : terms == 3 ? mix_slots<N, 2, Start::kPlane>
-                                          : mix_slots<N, 4, Start::kPlane>;
-  const auto all = terms == 1   ? mix_slots<N, 1, Start::kZero>
-                   : terms == 2 ? mix_slots<N, 2, Start::kZero>
-                   : terms == 3 ? mix_slots<N, 3, Start::kZero>
-                                : mix_slots<N, 5, Start::kZero>;
-  (first ? after_uniform : all)(job, tile, step, first, columns, grad);
-  for (int slot = 5; slot < terms; slot += 2) {
-    mix_slots<N, 2, Start::kEarlier>(job, tile, step, slot, columns, grad);
-  }
+  constexpr int kTogether = N == 1 ? 1 : 2;
+  const int64_t J = job.p.J, plane = job.plan.columns;
+  mix_slots(job, [&](auto terms, auto start, int slot) FASTCAPS_OUTLINED {
+    const Matrix<Vec> all = job.coefficients(tile, step, slot), to = grad;
+    const Vec* planes = tile.planes + slot * plane;
+    each_capsule(columns, job.plan.routed,
+                 [=](int64_t j, int64_t at, int64_t count) FASTCAPS_LAMBDA {
+                   _Pragma("GCC unroll 1") for (int n = 0; n < N; n += kTogether) {
+                     mix_planes<kTogether, terms.value, start.value>(
+                         {&all(n, j), all.row_stride, J}, {planes + at, plane, 1}, count,
+                         {&to(n, at - columns.begin), to.row_stride, to.column_stride});
+                   }
+                 });
+  });
 }
 
 // One row for each lane, `row_stride` floats apart, with its capsules end to end.
 inline void vote_gradient_along(const Job& job, const Tile& tile, int64_t step, Range columns,
                                 float* grad, int64_t row_stride) {
-  const int first = job.slots.first_stored, depth = job.slots.terms - first;
-  const int64_t size = job.plan.routed, plane = job.plan.columns, slot_stride = job.p.J * kLanes;
-  const auto* coefficients = reinterpret_cast<const float*>(
-      job.coefficients(tile, step, first).data + columns.begin / size);
-  const Vec* planes = tile.planes + columns.begin;
-  const int inputs = job.inputs_in(step);
-  const Flags has_start = Flags{} - first;
-  for (int64_t left = columns.size(), d = columns.begin % size; left > 0; d = 0) {
-    const int64_t count = min(size - d, left);
-    const Vec* stored = planes + first * plane;
-    const auto put = [=](int64_t lane, int64_t k, Vec sum) FASTCAPS_LAMBDA {
-      store(grad + lane * row_stride + k * kLanes, sum + keep(has_start, planes[k]));
-    };
-    for (int lane = 0; depth > 0 && lane < inputs; lane += 4) {
-      sum_rows<4, 2>(
-          lane, 0, count, depth,
-          [=](int64_t l, int64_t k, int64_t slot) FASTCAPS_LAMBDA {
-            return coefficients[slot * slot_stride + l] * stored[slot * plane + k];
-          },
-          put);
-    }
-    for (int64_t k = 0; depth == 0 && k < inputs * count; ++k) put(k / count, k % count, Vec{});
-    coefficients += kLanes, planes += count, grad += job.p.D - d * kLanes, left -= count;
-  }
+  const int64_t J = job.p.J, D = job.p.D, size = job.plan.routed, plane = job.plan.columns;
+  const int64_t first = job.number_at(columns.begin);
+  const int rows = job.inputs_in(step);
+  mix_slots(job, [&](auto terms, auto start, int slot) FASTCAPS_OUTLINED {
+    const auto* all = reinterpret_cast<const float*>(job.coefficients(tile, step, slot).data);
+    const Vec* planes = tile.planes + slot * plane;
+    each_capsule(columns, size, [=](int64_t j, int64_t at, int64_t count) FASTCAPS_LAMBDA {
+      mix_planes_along<terms.value, start.value>(
+          {all + j * kLanes, 1, J * kLanes}, {planes + at, plane, 1}, count, rows,
+          grad + j * D + (at - j * size) * kLanes - first, row_stride);
+    });
+  });
 }
 
 // Writes `numbers` of each input of a step along, from rows `row_stride` floats apart.
@@ -131,15 +149,15 @@ template <int N>
 void given_votes_gradient(const Job& job, const Tile* tiles, int64_t tile_count, int64_t step,
                           Range outputs, const Worker& worker) {
   const int64_t block = job.scratch.column_block, end = outputs.end * job.plan.routed;
+  const int64_t row_stride = job.scratch.grad_row * kLanes;
   auto* rows = reinterpret_cast<float*>(worker.grad);
   for (int64_t first = outputs.begin * job.plan.routed; first < end; first += block) {
     const Range part{first, min(end, first + block)};
     if (job.plan.along) {
       for (int64_t k = 0; k < tile_count * N; ++k) {
-        vote_gradient_along(job, tiles[k / N], step + k % N, part, rows, block * kLanes);
+        vote_gradient_along(job, tiles[k / N], step + k % N, part, rows, row_stride);
         write_inputs_along(job, tiles[k / N], step + k % N,
-                           {job.number_at(part.begin), job.number_at(part.end)}, rows,
-                           block * kLanes);
+                           {job.number_at(part.begin), job.number_at(part.end)}, rows, row_stride);
       }
       continue;
     }

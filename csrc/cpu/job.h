@@ -1,7 +1,7 @@
 // The state of one routing call: its plan, and which sample and input each lane holds.
 #pragma once
 
-#include "cpu/planner.h"
+#include "cpu/choices.h"
 #include "cpu/rows.h"
 #include "cpu/scratch.h"
 #include "cpu/team.h"
@@ -134,14 +134,14 @@ class Job {
     return !p.detach && (pass > 0 || (p.query && (p.grad_query || has_factors(p))));
   }
 
-  // Calls body(Steps<n>, first step) for blocks that cover the range.
+  // Calls body(Constant<n>, first step) for blocks that cover the range.
   template <class Body>
   FASTCAPS_INLINE void for_blocks(Range steps, Body body) const {
     int64_t step = steps.begin;
     for (; plan.block > 1 && step + kBlockSteps <= steps.end; step += kBlockSteps) {
-      body(Steps<kBlockSteps>{}, step);
+      body(Constant<kBlockSteps>{}, step);
     }
-    for (; step < steps.end; ++step) body(Steps<1>{}, step);
+    for (; step < steps.end; ++step) body(Constant<1>{}, step);
   }
 
   const RouteParams& p;
@@ -154,11 +154,6 @@ class Job {
   const float* const weight;
 
  private:
-  template <int kCount>
-  struct Steps {
-    static constexpr int value = kCount;
-  };
-
   const float* float_weights(Context& context) const {
     if (!p.weight || p.u.dtype == DType::kFloat32) return static_cast<const float*>(p.weight);
     const int64_t count = weight_count();

@@ -9,21 +9,21 @@ namespace fastcaps::cpu::FASTCAPS_ISA {
 
 constexpr int kShortRow = kLanes / 2;
 
-// Calls body(std::integral_constant<int, length>).
+// Calls body(Constant<length>).
 template <int K = kShortRow, class Body>
 FASTCAPS_INLINE void with_short_row(int64_t length, Body body) {
   if constexpr (K > 1) {
     if (length < K) return with_short_row<K - 1>(length, body);
   }
-  body(std::integral_constant<int, K>());
+  body(Constant<K>());
 }
 
-// Calls body(std::integral_constant<int, k>) for each k below kCount.
+// Calls body(Constant<k>) for each k below kCount.
 template <int kCount, class Body>
 FASTCAPS_INLINE void unrolled(Body body) {
   if constexpr (kCount > 0) {
     unrolled<kCount - 1>(body);
-    body(std::integral_constant<int, kCount - 1>());
+    body(Constant<kCount - 1>());
   }
 }
 

@@ -153,6 +153,16 @@ FASTCAPS_INLINE Span float_span(const float* data, int64_t first, int64_t count)
   return {const_cast<float*>(data), DType::kFloat32, first, 1, count};
 }
 
+// Many short stretches side by side defeat the processor's prefetching. Asks for the `count`
+// numbers that follow as many of each row.
+FASTCAPS_INLINE void prefetch_after(const Span& span, int64_t count, const Rows& rows) {
+  const int64_t width = span.dtype == DType::kFloat32 ? 4 : 2, bytes = count * width;
+  const char* next = static_cast<const char*>(span.data) + span.first * width + bytes;
+  for (int64_t k = 0; span.stride == 1 && bytes <= 512 && k < bytes; k += 64) {
+    for (int64_t offset : rows.offset) __builtin_prefetch(next + offset * width + k, 0, 2);
+  }
+}
+
 // Sixteen rows can fall into one cache set and evict each other, so each line is moved in one go.
 constexpr bool kMovesLines = kLanes == 16;
 

@@ -16,6 +16,7 @@
 #include "common/params.h"
 
 #define FASTCAPS_LAMBDA __attribute__((always_inline))
+#define FASTCAPS_OUTLINED __attribute__((noinline))
 #define FASTCAPS_UNROLL _Pragma("GCC unroll 16")
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
@@ -25,6 +26,9 @@ constexpr int kLanes = FASTCAPS_LANES;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Flags = int32_t __attribute__((vector_size(4 * kLanes)));  // -1 or 0 in each lane
+
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
 
 constexpr float kLowest = -__FLT_MAX__;
 constexpr float kMinusInfinity = -__builtin_inff();

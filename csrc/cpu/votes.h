@@ -47,6 +47,7 @@ FASTCAPS_INLINE void move_steps(const Job& job, const View& view, int64_t (Tile:
     each_span(view, size, numbers, [&](Span span, int64_t at) FASTCAPS_LAMBDA {
       if (are_alike) span.first += n * job.plan.spread * view.stride_i;
       int64_t left = are_joined ? count * steps.size() : span.count;
+      for (int64_t t = 0; are_joined && t < tile_count; ++t) prefetch_after(span, left, rows[t]);
       // Tiles take short turns where they share cache lines, as in a channels-first tensor.
       const int64_t most = tile_count > 1 && view.stride_d > 1 ? 16 : left;
       for (at += n * step_stride; left > 0;

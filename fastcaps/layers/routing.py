@@ -56,8 +56,9 @@ class RoutingLayer(nn.Module):
         def zeros(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.zeros(shape, device=device, dtype=dtype))
 
-        self.register_parameter("bias", zeros(out_capsules, out_dim) if bias else None)
-        self.register_parameter("prior", zeros(self._prior_rows(), out_capsules) if prior else None)
+        # A plain None is far quicker to look up than a registered one.
+        self.bias = zeros(out_capsules, out_dim) if bias else None
+        self.prior = zeros(self._prior_rows(), out_capsules) if prior else None
 
     def _prior_rows(self) -> int:
         return self.in_capsules
