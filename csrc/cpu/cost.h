@@ -3,23 +3,24 @@
 #pragma once
 
 #include "cpu/plan.h"
+#include "cpu/rows.h"
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
 constexpr double kMegabyte = 1 << 20, kVectorBytes = 4 * kLanes;
-constexpr double kFirstCache = 28 << 10, kCoreCache = 0.4 * kMegabyte,
+constexpr double kFirstCache = 28 << 10, kCoreCache = (kLanes == 16 ? 0.8 : 0.4) * kMegabyte,
                  kSharedCache = 24 * kMegabyte;
 
 // Cycles to stream `bytes` from the level of memory that holds `footprint`. The last cache is
 // shared with other programs, so it loses a growing part of a large one.
 inline double traffic(double bytes, double footprint) {
-  if (footprint <= kCoreCache) return footprint <= kFirstCache ? 0 : bytes * 0.0037;
+  if (footprint <= kCoreCache) return footprint <= kFirstCache ? 0 : bytes * 0.0036;
   const double lost = min(1.0, footprint / (2 * kSharedCache));
-  return bytes * (0.0083 + 0.055 * lost);
+  return bytes * (0.011 + 0.079 * lost);
 }
 
 // Allocations above glibc's largest threshold come as fresh pages, which the system has to clear.
-inline double clearing(double bytes) { return bytes > 32 * kMegabyte ? 0.4 * bytes : 0; }
+inline double clearing(double bytes) { return bytes > 32 * kMegabyte ? 0.23 * bytes : 0; }
 
 inline double weight_bytes(const RouteParams& p) {
   return p.votes == Votes::kGiven
@@ -35,6 +36,7 @@ class Cost {
         slots_(p),
         backward_(backward),
         dense_(p.votes == Votes::kDense),
+        is_short_(p.K <= kShortRow),
         steps_(plan.steps),
         input_vectors_(ceil_div(p.K, kLanes)),
         step_vectors_(plan.columns * plan.width()),
@@ -68,12 +70,15 @@ class Cost {
     if (dense_) {
       const double read =
           traffic(weights_read() / plan_.chunk, weight_bytes(p_)) +
-          traffic(0.24 * weights_read() / plan_.group, min(weight_bytes(p_), kSharedCache));
+          traffic(0.07 * weights_read() / plan_.group, min(weight_bytes(p_), kSharedCache));
       if (!plan_.along) {
-        return read + steps_ * (3 * p_.K + plan_.columns * (1.2 + p_.K * 0.58));
+        return read + steps_ * (6.3 * p_.K + plan_.columns * (1.1 + p_.K * 0.47));
       }
-      return read +
-             p_.I * (2.7 + ceil_div(p_.J * p_.D, kLanes) * kLanes * (1.0 + 1.2 * input_vectors_));
+      const double columns = is_short_ ? power_of_two_from(p_.K) : kLanes * input_vectors_;
+      const double each_vector = shares_columns(plan_.group, p_.K)
+                                     ? 3.3 + columns * (1.1 + 0.42 / plan_.group)
+                                     : kLanes * (0.77 + 1.1 * input_vectors_);
+      return read + p_.I * (32 + 16.0 / plan_.group + ceil_div(p_.J * p_.D, kLanes) * each_vector);
     }
     const double read = traffic(vote_bytes_, vote_bytes_ * plan_.tiles),
                  vectors = vote_bytes_ / kVectorBytes;
@@ -81,7 +86,10 @@ class Cost {
     if (plan_.along) return read + p_.I * 20 + vectors * (p_.u.stride_d == 1 ? 2 : 2 * kLanes);
     // Short rows side by side defeat the processor's prefetching.
     const bool hops = plan_.spread > 1 && !plan_.same_votes && p_.J * p_.D < 1024;
-    if (p_.u.stride_d <= 1) return (hops ? 1.2 : 0.46) * read + steps_ * 96 + vectors * 1.5;
+    if (p_.u.stride_d <= 1) {
+      const bool are_joined = plan_.spread == 1 && !p_.mask.data;  // a block's steps move as one
+      return (hops ? 1.2 : 0.64) * read + steps_ * (are_joined ? 27 : 110) + vectors * 1.6;
+    }
     const bool adjacent = plan_.spread == (p_.u.stride_i == 1 ? kLanes : 1);
     return read * (1 + 256 / kVectorBytes / plan_.group) + vectors * (adjacent ? 1 : kLanes);
   }
@@ -95,45 +103,46 @@ class Cost {
                                                 : making() * (stays ? min(visits, 1) : visits);
     if (stays) {
       cycles += traffic(vote_bytes_ * (visits - plan_.in_place), state_bytes) *
-                (plan_.keep_votes ? 1.5 : 1);
+                (plan_.keep_votes ? 1.3 : 0.49);
     }
 
     // A block's votes are used twice, and its planes once.
     const double block_bytes =
         plan_.by_outputs ? state_bytes : vote_bytes_ / steps_ * plan_.block + 2 * plane_bytes_;
     cycles += visits *
-              traffic(1.7 * vote_bytes_ + 1.5 * plane_bytes_ * steps_ /
+              traffic(1.6 * vote_bytes_ + 1.9 * plane_bytes_ * steps_ /
                                               (plan_.along ? 1 : min<double>(steps_, kBlockSteps)),
                       block_bytes);
     const double product = plan_.along
-                               ? 0.92 * step_vectors_ + 0.78 * kLanes * p_.J + 42
-                               : (plan_.same_votes ? 0.65 : 0.98) * step_vectors_ + 1.3 * p_.J;
+                               ? 0.92 * step_vectors_ + 0.91 * kLanes * p_.J + 36
+                               : (plan_.same_votes ? 0.7 : 1.1) * step_vectors_ + 1.3 * p_.J;
     const int softmaxes = backward_ ? visits : visits - 1;
     const int products = backward_ ? 3 * visits : 2 * visits - 1 - (plan_.same_votes && visits > 1);
-    cycles += steps_ * (products * product + softmaxes * (8.6 * p_.J + 130.0 / plan_.block));
-    return backward_ ? cycles + gradients() + traffic(2 * coefficient_bytes_, state_bytes) : cycles;
+    cycles += steps_ * (products * product + softmaxes * (7.5 * p_.J + 160.0 / plan_.block));
+    return backward_ ? cycles + gradients() + traffic(2.1 * coefficient_bytes_, state_bytes)
+                     : cycles;
   }
 
   // Between passes, in all.
   double finishing() const {
     const double each =
-        plan_.along ? 30 + 5.3 * plan_.output
-                    : 18 + 9.6 * plan_.output + plan_.routed * __builtin_ctz(plan_.spread) * 0.73;
-    double cycles = p_.passes * (420 + p_.J * each) * (backward_ ? 2.4 : 1);
+        plan_.along ? 19 + 5.7 * plan_.output
+                    : 14 + 10.0 * plan_.output + plan_.routed * __builtin_ctz(plan_.spread) * 0.93;
+    double cycles = p_.passes * (470 + p_.J * each) * (backward_ ? 2.6 : 1);
     if (p_.votes == Votes::kShared) {
-      const double product = p_.D * (plan_.along ? 0.28 + 0.93 * plan_.routed : 0.47 * p_.K);
+      const double product = p_.D * (plan_.along ? 0.65 + 1.2 * plan_.routed : 0.38 * p_.K);
       cycles +=
           (backward_ ? 4 : 2) * p_.passes *
-          (p_.J * (product + 44) + traffic(weight_bytes(p_), min(weight_bytes(p_), kSharedCache)));
+          (p_.J * (product + 23) + traffic(weight_bytes(p_), min(weight_bytes(p_), kSharedCache)));
     }
     if (factor_bytes() > 0) {
       const double depth = slots_.terms * kLanes / plan_.spread;
       cycles += p_.J * (p_.D * input_vectors_ *
-                            (0.47 * depth + (p_.K % kLanes ? 2.6 : 0.96) / plan_.chunk) +
-                        59.0 / plan_.chunk) +
+                            (0.43 * depth + (p_.K % kLanes ? 0.74 : 0.87) / plan_.chunk) +
+                        43.0 / plan_.chunk) +
                 traffic(2 * weight_bytes(p_) / plan_.chunk, weight_bytes(p_));
     }
-    return cycles + traffic(0.94 * other_bytes() / plan_.chunk, other_bytes());
+    return cycles + traffic(2.7 * other_bytes() / plan_.chunk, other_bytes());
   }
 
  private:
@@ -146,33 +155,34 @@ class Cost {
   double gradients() const {
     const double mixing =
         steps_ *
-            (step_vectors_ * (plan_.along ? 0.43 : 0.74) +
-             p_.J * (plan_.along ? 0.44 * kLanes : 3.0)) *
+            (step_vectors_ * (plan_.along ? 0.59 : 0.73) +
+             p_.J * (plan_.along ? 0.17 * kLanes : 3.2)) *
             slots_.stored() +
         traffic(steps_ * slots_.terms * plane_bytes_ / (plan_.along ? 1 : kBlockSteps),
                 plan_.chunk * slots_.terms * plane_bytes_);
     if (!dense_) {
-      return mixing + vote_bytes_ / kVectorBytes * (plan_.along ? 6.7 : 6.1) +
+      return mixing + vote_bytes_ / kVectorBytes * (plan_.along ? 7.8 : 7.7) +
              traffic(vote_bytes_, vote_bytes_ * plan_.tiles);
     }
-    const double weights = traffic(5.1 * weights_read() / plan_.chunk, 2 * weight_bytes(p_));
+    const double weights = traffic(4.4 * weights_read() / plan_.chunk, 2 * weight_bytes(p_));
     if (plan_.along) {
-      return mixing + weights +
-             p_.I * (64 + p_.J * p_.D * input_vectors_ * (2.4 + 2.9 / plan_.chunk));
+      const double each_number = is_short_ ? p_.K * (2.6 + 1.1 / plan_.chunk) / kLanes
+                                           : input_vectors_ * (2.2 + 5.1 / plan_.chunk);
+      return mixing + weights + p_.I * (69 + p_.J * p_.D * each_number);
     }
     // A block of the votes' gradient spans the chunk, and outgrows the first-level cache with it.
-    const double spilling = 1.5 * max(0, 62 - __builtin_clzll(plan_.chunk));
-    const double rows = input_vectors_ * (0.5 * min<int64_t>(kLanes, p_.B) +
-                                          (p_.K % kLanes ? 2.5 : 1.7) / plan_.chunk);
+    const double spilling = 4.4 * max(0, 62 - __builtin_clzll(plan_.chunk));
+    const double rows = input_vectors_ * ((is_short_ ? 0.22 : 0.53) * min<int64_t>(kLanes, p_.B) +
+                                          (p_.K % kLanes ? 2.2 : 6.0) / plan_.chunk);
     return mixing + weights +
            steps_ *
-               (350 + plan_.columns * ((plan_.chunk > 1 ? 0.8 : 0.93) * p_.K + rows + spilling));
+               (410 + plan_.columns * ((plan_.chunk > 1 ? 0.96 : 1.0) * p_.K + rows + spilling));
   }
 
   const RouteParams& p_;
   const Plan& plan_;
   const Slots slots_;
-  const bool backward_, dense_;
+  const bool backward_, dense_, is_short_;
   const double steps_, input_vectors_, step_vectors_, vote_bytes_, plane_bytes_, coefficient_bytes_;
 };
 

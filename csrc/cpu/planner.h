@@ -116,30 +116,30 @@ class Planner {
     slices = min(chunks, slices);
     const int64_t shared_tasks =
         tasks_worth(plan.chunk * (sweeps + (plan.by_outputs ? finishing : 0)) / p_.passes);
-    double overhead = 5900.0 * chunks + 0.88 * clearing(cost.kept_bytes() + cost.other_bytes());
+    double overhead = 8100.0 * chunks + 0.5 * clearing(cost.kept_bytes() + cost.other_bytes());
     if (!plan.by_outputs && cost.kept_bytes() + cost.other_bytes() <= kSliceBytes &&
         slices >= min(shared_tasks, kFewestSlices)) {
       plan.slices = plan.tasks = plan.threads = slices;
-      overhead += traffic(5.8 * (slices - 1) * gradient_bytes, slices * gradient_bytes);
+      overhead += traffic(18.0 * (slices - 1) * gradient_bytes, slices * gradient_bytes);
     } else {
       share_chunk(plan, shared_tasks, finishing);
       plan.threads = max(plan.tasks, plan.chunk * plan.output_parts);
       overhead +=
-          chunks * (plan.by_outputs ? 4 : 2) * p_.passes * 10000.0 + plan.tiles * sweeps * 0.073;
+          chunks * (plan.by_outputs ? 4 : 2) * p_.passes * 17000.0 + plan.tiles * sweeps * 0.13;
     }
     if (plan.by_outputs) {
-      overhead += plan.tiles * p_.passes * plan.steps * p_.J * 19.0;  // logits change cores
+      overhead += plan.tiles * p_.passes * plan.steps * p_.J * 30.0;  // logits change cores
     }
     if (backward_ && plan.column_parts > 1) {
-      overhead += plan.tiles * plan.steps * plan.column_parts * p_.K * 12.0;  // parts of du
+      overhead += plan.tiles * plan.steps * plan.column_parts * p_.K * 33.0;  // parts of du
     }
     plan.run = p_.over_inputs || plan.pieces % 8 != 0 ? 1 : 8;
     // Partial sums and planes pass from core to core unless slices keep them apart.
     const double passed = (plan.pieces / plan.run + 2) * plan.columns * kVectorBytes;
     const double adding =
         p_.passes *
-        (8.0 * plan.pieces * plan.columns +
-         (plan.slices > 1 || plan.by_outputs || plan.tasks == 1 ? 0.009 : 0.062) * passed);
+        (7.9 * plan.pieces * plan.columns +
+         (plan.slices > 1 || plan.by_outputs || plan.tasks == 1 ? 0.0021 : 0.098) * passed);
 
     const double idle = 0.93 * idleness(plan.tasks, min<int64_t>(worth, 2)) +
                         0.06 * idleness(plan.tasks, min<int64_t>(worth, 16)) +
