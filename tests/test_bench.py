@@ -127,12 +127,26 @@ def test_contenders_take_turns_and_slow_ones_run_less(monkeypatch):
         order.append(name)
         clock.now += cost
 
-    costs = {"quick": 1 / 64, "middling": 1 / 16, "slow": 2}
+    costs = {"quick": 1 / 64, "middling": 1 / 32, "slow": 2}
     steps = {name: lambda name=name: step(name, costs[name]) for name in costs}
     times = timing.time_interleaved(steps, CPU, seconds=1)
-    assert times == {"quick": [1 / 64] * 15, "middling": [1 / 16] * 15, "slow": [2] * 3}
+    assert times == {"quick": [1 / 64] * 15, "middling": [1 / 32] * 15, "slow": [2] * 3}
     for third in torch.arange(len(order)).chunk(3):
         assert {order[index] for index in third} == set(costs)
+
+
+def test_no_contender_is_timed_on_what_another_left_behind(monkeypatch):
+    clock = SimpleNamespace(now=0.0, last=None)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def step(cost):
+        clock.now += cost if clock.last == cost else 4 * cost
+        clock.last = cost
+
+    costs = {"quick": 1 / 1024, "middling": 1 / 16, "slow": 2}
+    steps = {name: lambda name=name: step(costs[name]) for name in costs}
+    for name, rounds in timing.time_interleaved(steps, CPU, seconds=1).items():
+        assert set(rounds) == {costs[name]}
 
 
 @pytest.mark.parametrize("mode", ["inference", "training"])

@@ -27,22 +27,23 @@ def time_interleaved(
     """Seconds a call, once for each round, of steps that have already run once.
 
     The steps take turns in a rotating order, so a change in the machine's speed reaches them all.
-    Each runs for about `seconds`: a quick one many times a round, and a slow one in only some of
-    the rounds, evenly spread.
+    A turn starts with a call that is not timed, because it pays for the caches and the memory that
+    the step before took away. Each step runs for about `seconds`: a quick one many times a round,
+    and a slow one in only some of the rounds, evenly spread.
     """
-    times: dict[str, list[float]] = {}
+    times: dict[str, list[float]] = {name: [] for name in steps}
     plans = []
     for name, step in steps.items():
         once = _time(step, 1, device)
-        times[name] = [once] if once > seconds else []  # Too dear to throw away.
         if (calls := int(seconds / ROUNDS / once)) > 1:
             once = _time(step, calls, device)  # One call's time is mostly cold caches.
-        rounds = min(ROUNDS, max(FEWEST_ROUNDS, int(seconds / once)))
-        plans.append((name, rounds, max(1, int(seconds / ROUNDS / once))))
+        rounds = min(ROUNDS, max(FEWEST_ROUNDS, int(seconds / (2 * once))))
+        plans.append((name, rounds, max(1, int(seconds / ROUNDS / once) - 1)))
 
     for turn in range(ROUNDS):
         for name, rounds, calls in plans:
             if len(times[name]) < round((turn + 1) * rounds / ROUNDS):
+                steps[name]()
                 times[name].append(_time(steps[name], calls, device))
         plans = plans[1:] + plans[:1]
     return times
