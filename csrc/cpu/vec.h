@@ -107,7 +107,7 @@ FASTCAPS_INLINE void fill(Vec* to, int64_t count, Vec value) {
 }
 
 // The processor's own prefetching falls behind a stream that is read between other work.
-constexpr int64_t kAhead = 512;  // floats
+constexpr int64_t kAhead = 1024;  // floats
 
 template <int kCount>
 FASTCAPS_INLINE void prefetch_ahead(const float* at) {
