@@ -117,7 +117,7 @@ void route(const Kernels& kernels) {
     p.I = one_of({2, 3, 7, 16, 33, 130, 1100});
     p.J = one_of({2, 3, 10, 13, 70});
     p.D = one_of({2, 3, 8, 16, 21, 70});
-    p.K = given ? p.D : one_of({1, 2, 5, 8, 16, 19, 64});
+    p.K = given ? p.D : one_of({1, 2, 3, 5, 7, 8, 11, 16, 19, 64});
   } while (p.B * p.I * p.J * p.D > 100'000 || p.I * p.J * p.D * p.K > 300'000);
   std::fill_n(p.batch_size, kMaxBatchAxes, 1);
   p.batch_size[kMaxBatchAxes - 1] = p.B;

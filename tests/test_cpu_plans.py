@@ -46,6 +46,22 @@ def test_training_and_inference_give_the_same_bits(device, name):
     assert torch.equal(route(u, weight), route(u.clone().requires_grad_(), weight))
 
 
+@pytest.mark.parametrize("size", [*range(1, 10), 17, 33])
+@pytest.mark.parametrize(
+    ("kind", "batch"), [("dense", 1), ("dense", 3), ("dense", 7), ("dense", 77), ("shared", 2)]
+)
+def test_every_length_of_a_row_of_weights(device, kind, batch, size):
+    """Each short length has its own shuffles, and rows that fill no group are left over."""
+    u, weight = draw(kind, batch, 150, 3, size, 37)
+    assert_matches_reference(route, device, u=u, weight=weight)
+
+
+def test_a_plan_is_not_remembered_for_other_strides(device):
+    u, _ = draw(*PLANS["given, in place"][0])
+    for votes in u, u.mT.contiguous().mT, u:
+        assert_matches_reference(route, device, u=votes, weight=None)
+
+
 def saved_tensors(u, weight):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):

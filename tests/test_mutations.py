@@ -30,6 +30,18 @@ FAULTS = {
         "sums[m][r]",
     ),
     "cpu: a row's end read whole": ("cpu/rows.h", "first_lanes(numbers % kLanes)", "~Flags{}"),
+    "cpu: short rows' last vector not shifted": ("cpu/short_rows.h", "kWanted - kStart>>", "0>>"),
+    "cpu: an odd sample has no partner": ("cpu/dense_grad.h", "samples_ % 2", "false"),
+    "cpu: a long row's parts overwrite each other": (
+        "cpu/matrix.h",
+        "square, k == 0",
+        "square, true",
+    ),
+    "cpu: plans remembered by sizes alone": (
+        "cpu/choices.h",
+        "&question, sizeof question)) return",
+        "&question, offsetof(RouteParams, u))) return",
+    ),
     "cpu: an absent input's row is read": (
         "cpu/along.h",
         "!job.p.mask.data && job.is_whole",

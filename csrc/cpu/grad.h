@@ -71,7 +71,7 @@ FASTCAPS_INLINE void mix_slots(const Job& job, Mix mix) {
   for (int slot = 5; slot < terms; slot += 2) mix(Constant<2>(), Constant<Start::kEarlier>(), slot);
 }
 
-// Calls body(output, columns before, count) for the part of each output that lies in `columns`.
+// Calls body(output, first column, count) for the part of each output that lies in `columns`.
 template <class Body>
 FASTCAPS_INLINE void each_capsule(Range columns, int64_t size, Body body) {
   for (int64_t j = columns.begin / size, at = columns.begin; at < columns.end; at = ++j * size) {

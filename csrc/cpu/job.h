@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/choices.h"
-#include "cpu/rows.h"
+#include "cpu/matrix.h"
 #include "cpu/scratch.h"
 #include "cpu/team.h"
 #include "cpu/transfer.h"

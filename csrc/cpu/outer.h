@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/rows.h"
+#include "cpu/short_rows.h"
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
@@ -59,8 +60,9 @@ inline void outer_products(Total total, Matrix<const float> left, Matrix<const f
     // a short row runs into the next.
     const int64_t rows = whole ? total.rows : max<int64_t>(0, total.rows - (kLanes - 1) / size);
     product(std::false_type(), total.data, size, 0, rows, max<int64_t>(whole, 1));
-    if (whole && padded > size)
+    if (whole && padded > size) {
       product(std::false_type(), total.data, size, size - kLanes, rows, 1);
+    }
     skip(rows);
   }
   auto* spare = reinterpret_cast<float*>(spare_vectors);

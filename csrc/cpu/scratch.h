@@ -73,8 +73,8 @@ class Scratch {
         column_block(
             even_block(plan.columns, plan.along ? max<int64_t>(16, 512 / (kLanes * plan.chunk))
                                                 : max<int64_t>(128, 2560 / (kLanes * plan.chunk)))),
-        grad_row(column_block | 1),
         output_block(min(p.J, max<int64_t>(1, 128 / max(plan.output, plan.routed)))),
+        grad_row(column_block | 1),
         input_vectors(plan.along ? kLanes * ceil_div(p.K, kLanes) : p.K),
         input_row(row_vectors(min<int64_t>(plan.block * plan.spread, p.I) * p.K)),
         left_row(row_vectors(p.J * p.D)),
@@ -91,7 +91,8 @@ class Scratch {
 
   const int64_t partial_size;
   // How many columns, or outputs, go through the first-level cache at a time.
-  const int64_t column_block, grad_row, output_block;
+  const int64_t column_block, output_block;
+  const int64_t grad_row;  // vectors in a row of Worker::grad; odd, to spread over the cache sets
   const int64_t input_vectors;        // of u, in a step of a tile
   const int64_t input_row;            // vectors in a row of Worker::u
   const int64_t left_row, right_row;  // and of the factors

@@ -48,19 +48,39 @@ constexpr int power_of_two_from(int count) {
   return count <= 1 ? 1 : 2 * power_of_two_from((count + 1) / 2);
 }
 
-// Calls use(the K columns of kLanes rows).
-template <int K, class Use>
-FASTCAPS_INLINE void with_columns(const float* rows, Use use) {
-  constexpr int kPadded = power_of_two_from(K);
-  Vec columns[kPadded];
+// kLanes rows, each widened to as many lanes as `to` has vectors.
+template <int K, int kPadded>
+FASTCAPS_INLINE void load_short_rows(const float* rows, Vec (&to)[kPadded]) {
+  prefetch_ahead<K * kLanes>(rows);
   unrolled<kPadded>([&](auto v) FASTCAPS_LAMBDA {
     constexpr int kWanted = v * (kLanes / kPadded) * K, kLast = (K - 1) * kLanes;
     constexpr int kStart = kWanted < kLast ? kWanted : kLast;
     const Vec x = load<Vec>(rows + kStart);
-    columns[v] = shuffle<Widened<K, kPadded, kWanted - kStart>>(x, x);
+    to[v] = shuffle<Widened<K, kPadded, kWanted - kStart>>(x, x);
   });
-  transpose(columns);
-  use(columns);
+}
+
+template <int kCount>
+FASTCAPS_INLINE Vec sum_short_rows(const Vec* rows) {
+  if constexpr (kCount == 1) {
+    return *rows;
+  } else {
+    return fold<1, kLanes>(sum_short_rows<kCount / 2>(rows),
+                           sum_short_rows<kCount / 2>(rows + kCount / 2), Add{});
+  }
+}
+
+// y = matrix x, for `groups` of kLanes rows. x is padded with zeros.
+template <int K>
+FASTCAPS_INLINE void short_rows_times(const float* matrix, int64_t groups, Vec x, Vec* y) {
+  constexpr int kPadded = power_of_two_from(K);
+  x = shuffle<ColumnOf<kPadded, 0>>(x, x);
+  for (; groups > 0; --groups, matrix += K * kLanes) {
+    Vec rows[kPadded];
+    load_short_rows<K>(matrix, rows);
+    FASTCAPS_UNROLL for (int v = 0; v < kPadded; ++v) rows[v] *= x;
+    *y++ = sum_short_rows<kPadded>(rows);
+  }
 }
 
 // y += x matrix, for `groups` of kLanes rows. The lanes of y beyond K get anything.
