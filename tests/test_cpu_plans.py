@@ -56,6 +56,12 @@ def test_every_length_of_a_row_of_weights(device, kind, batch, size):
     assert_matches_reference(route, device, u=u, weight=weight)
 
 
+def test_a_few_samples_share_long_rows_of_weights(device):
+    u, weight = draw("dense", 5, 70, 60, 19, 120)
+    assert re.search("along.*has 5 samples", fastcaps.explain(u, weight))
+    assert_matches_reference(route, device, u=u, weight=weight)
+
+
 def test_a_plan_is_not_remembered_for_other_strides(device):
     u, _ = draw(*PLANS["given, in place"][0])
     for votes in u, u.mT.contiguous().mT, u:
