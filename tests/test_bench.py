@@ -127,10 +127,15 @@ def test_contenders_take_turns_and_slow_ones_run_less(monkeypatch):
         order.append(name)
         clock.now += cost
 
-    costs = {"quick": 1 / 64, "middling": 1 / 32, "slow": 2}
+    costs = {"quick": 1 / 64, "middling": 1 / 32, "heavy": 1 / 16, "slow": 2}
     steps = {name: lambda name=name: step(name, costs[name]) for name in costs}
     times = timing.time_interleaved(steps, CPU, seconds=1)
-    assert times == {"quick": [1 / 64] * 15, "middling": [1 / 32] * 15, "slow": [2] * 3}
+    assert times == {
+        "quick": [1 / 64] * 15,
+        "middling": [1 / 32] * 15,
+        "heavy": [1 / 16] * 8,
+        "slow": [2] * 3,
+    }
     for third in torch.arange(len(order)).chunk(3):
         assert {order[index] for index in third} == set(costs)
 

@@ -5,7 +5,7 @@
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
-// The search takes as long as a small call's work, so each thread remembers its last few answers.
+// The search is a large part of a small call, so each thread remembers its last few answers.
 inline Plan cheapest_plan(const RouteParams& given, bool backward, Planner::Layouts layouts) {
   struct Question {
     RouteParams p;

@@ -16,6 +16,10 @@ namespace fastcaps::cpu::FASTCAPS_ISA {
 
 constexpr int kBlockSteps = 4;  // steps that are routed together, sharing their loads of V and s
 
+// Tiles in a group that shares dense weights along, and in one that shares cache lines.
+constexpr int kWeightGroup = 8, kLineGroup = 64 / kLanes;
+constexpr int kLargestGroup = kWeightGroup > kLineGroup ? kWeightGroup : kLineGroup;
+
 struct Plan {
   int spread;
   bool along;

@@ -79,8 +79,8 @@ class Planner {
     for (int64_t chunk = 1; chunk <= most; chunk *= 2) {
       plan.chunk = dense_ && !plan.along ? min(chunk, plan.tiles)
                                          : ceil_div(plan.tiles, ceil_div(plan.tiles, chunk));
-      plan.group = min<int64_t>(plan.chunk, dense_              ? (plan.along ? 8 : 2)
-                                            : p_.u.stride_d > 1 ? 64 / kLanes
+      plan.group = min<int64_t>(plan.chunk, dense_              ? (plan.along ? kWeightGroup : 2)
+                                            : p_.u.stride_d > 1 ? kLineGroup
                                                                 : 1);
       plan.prefetches = prefetches(plan);
       for (int keep = p_.saved_votes != nullptr; keep <= (may_keep || p_.saved_votes); ++keep) {

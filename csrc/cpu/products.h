@@ -51,12 +51,11 @@ struct Upcoming {
 // is a multiple of kRows. One of a's strides is 1; knowing which frees registers for addresses.
 // The matrices come in parts, because copying a structure would wait for every earlier store.
 template <bool kAdd, bool kAdjacentRows, int kRows, int kColumns>
-__attribute__((noinline)) const float* multiply_tiles(float* sums, int64_t row_stride,
-                                                      int64_t column_stride, const float* scalars,
-                                                      int64_t a_stride, const float* b,
-                                                      int64_t b_stride, int64_t rows,
-                                                      int64_t columns, int64_t depth,
-                                                      const float* upcoming, float pace) {
+FASTCAPS_OUTLINED const float* multiply_tiles(float* sums, int64_t row_stride,
+                                              int64_t column_stride, const float* scalars,
+                                              int64_t a_stride, const float* b, int64_t b_stride,
+                                              int64_t rows, int64_t columns, int64_t depth,
+                                              const float* upcoming, float pace) {
   Matrix<float> c{sums, row_stride, column_stride};
   Matrix<const float> a{scalars, kAdjacentRows ? 1 : a_stride, kAdjacentRows ? a_stride : 1};
   const auto advance = static_cast<int64_t>(pace * (4 * kRows * kColumns) + 0.5f);

@@ -47,7 +47,7 @@ FASTCAPS_INLINE void dot_rows(Row row, Size size, const Vec* const* x, Vec* dots
     }
   }
   FASTCAPS_UNROLL for (int m = 0; m < kCount; ++m) dots[m] =
-      fold_quads<kLanes / 4>(quads[m], Add{});
+      fold_all<4, kLanes / 4>(quads[m], Add{});
 }
 
 // Copies rows that are padded to whole vectors so that they lie end to end. Each overwrites the

@@ -60,16 +60,6 @@ FASTCAPS_INLINE void load_short_rows(const float* rows, Vec (&to)[kPadded]) {
   });
 }
 
-template <int kCount>
-FASTCAPS_INLINE Vec sum_short_rows(const Vec* rows) {
-  if constexpr (kCount == 1) {
-    return *rows;
-  } else {
-    return fold<1, kLanes>(sum_short_rows<kCount / 2>(rows),
-                           sum_short_rows<kCount / 2>(rows + kCount / 2), Add{});
-  }
-}
-
 // y = matrix x, for `groups` of kLanes rows. x is padded with zeros.
 template <int K>
 FASTCAPS_INLINE void short_rows_times(const float* matrix, int64_t groups, Vec x, Vec* y) {
@@ -79,7 +69,7 @@ FASTCAPS_INLINE void short_rows_times(const float* matrix, int64_t groups, Vec x
     Vec rows[kPadded];
     load_short_rows<K>(matrix, rows);
     FASTCAPS_UNROLL for (int v = 0; v < kPadded; ++v) rows[v] *= x;
-    *y++ = sum_short_rows<kPadded>(rows);
+    *y++ = fold_all<1, kPadded>(rows, Add{});
   }
 }
 
@@ -132,11 +122,11 @@ struct Closed {
   static constexpr int at(int lane) { return lane < 2 * K ? lane / K * kShortRow + lane % K : 0; }
 };
 
-// The same for `groups` of kPairedRows rows, where left's columns are adjacent. A vector takes two
-// of them at a time, so an odd depth needs zeros after both factors. The lanes of the last vector
-// run into the rows that follow, and leave them as they were unless `is_first`.
 constexpr int kPairedRows = 8;
 
+// As outer_by_rows, for `groups` of kPairedRows rows, where left's columns are adjacent. A vector
+// takes two of them at a time, so an odd depth needs zeros after both factors. The lanes of the
+// last vector run into the rows that follow, and leave them as they were unless `is_first`.
 template <int K>
 void outer_by_pairs(float* total, bool is_first, int64_t groups, const float* left,
                     int64_t left_stride, const float* right, int64_t right_stride, int64_t depth) {

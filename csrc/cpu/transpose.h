@@ -51,13 +51,14 @@ FASTCAPS_INLINE Vec fold_four(const Vec* x, Combine combine) {
   return fold<1, 4>(fold<1, 4>(x[0], x[1], combine), fold<1, 4>(x[2], x[3], combine), combine);
 }
 
-template <int kCount, class Combine>
-FASTCAPS_INLINE Vec fold_quads(const Vec* x, Combine combine) {
+// Folds kCount vectors into one, by runs of kRun lanes.
+template <int kRun, int kCount, class Combine>
+FASTCAPS_INLINE Vec fold_all(const Vec* x, Combine combine) {
   if constexpr (kCount == 1) {
     return *x;
   } else {
-    return fold<4, kLanes>(fold_quads<kCount / 2>(x, combine),
-                           fold_quads<kCount / 2>(x + kCount / 2, combine), combine);
+    return fold<kRun, kLanes>(fold_all<kRun, kCount / 2>(x, combine),
+                              fold_all<kRun, kCount / 2>(x + kCount / 2, combine), combine);
   }
 }
 
@@ -66,7 +67,7 @@ template <class Combine>
 FASTCAPS_INLINE Vec combine_each(const Vec* x, Combine combine) {
   Vec quads[kLanes / 4];
   FASTCAPS_UNROLL for (int q = 0; q < kLanes / 4; ++q) quads[q] = fold_four(x + 4 * q, combine);
-  return fold_quads<kLanes / 4>(quads, combine);
+  return fold_all<4, kLanes / 4>(quads, combine);
 }
 
 }  // namespace fastcaps::cpu::FASTCAPS_ISA

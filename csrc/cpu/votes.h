@@ -6,8 +6,6 @@
 
 namespace fastcaps::cpu::FASTCAPS_ISA {
 
-constexpr int kLargestGroup = 16;
-
 // Whether these numbers of an input are evenly spaced, in a tensor [..., I, outputs, size].
 FASTCAPS_INLINE bool is_even(const View& view, int64_t size, Range numbers) {
   return view.stride_j == size * view.stride_d || numbers.end <= size;
